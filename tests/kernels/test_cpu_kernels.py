@@ -63,8 +63,10 @@ def test_blockwise_attention(length, kv_heads, options, dtype):
     )
 
 
+@pytest.mark.parametrize("tiles", [1, 4])
 @pytest.mark.parametrize("options", [LossOptions(8), LossOptions(64), LossOptions(7, 2.0, 0.1)])
-def test_chunked_loss(options):
+def test_chunked_loss(options, tiles):
+    options = options._replace(vocab_tiles=tiles)
     random = np.random.default_rng(1)
     targets, weights = random.integers(0, 50, (2, 13)), random.choice(np.float32([0, 0.3]), (2, 13))
 
@@ -82,6 +84,16 @@ def test_chunked_loss(options):
     assert_same_with_gradients(fast, plain, arrays)
     sums = cross_entropy(*arrays, targets, weights, options)[1]
     np.testing.assert_allclose(0.3 * sum(sums.values()), plain(*arrays), rtol=1e-5)
+
+
+def test_tiles_whose_logits_are_far_apart_give_the_exact_loss():
+    hidden, head = jnp.ones((1, 3, 1)), jnp.array([[-500.0], [-501], [0], [1], [500], [500]])
+    labels = jnp.array([[0, 3, 5]]), jnp.ones((1, 3))
+    options = LossOptions(8, vocab_tiles=3)
+    loss = jax.value_and_grad(lambda head: cross_entropy(hidden, head, *labels, options)[0])
+    value, gradient = loss(head)
+    np.testing.assert_allclose(value, 1000 + 499 + 3 * np.log(2), rtol=1e-6)
+    np.testing.assert_allclose(gradient[:, 0], [-1, 0, 0, -1, 1.5, 0.5], atol=1e-6)
 
 
 @pytest.mark.parametrize("sizes", [[10, 10, 10, 10], [0, 37, 0, 3], [1, 2, 3, 4]])

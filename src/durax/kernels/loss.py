@@ -1,6 +1,7 @@
 """Cross entropy from hidden states, a chunk of tokens at a time, so that all logits never exist.
 
 The gradient is formed while each chunk's logits are at hand, which saves computing them again.
+The vocabulary may be cut into tiles, so that a CPU's cache holds the logits that it works on.
 """
 
 import functools
@@ -11,7 +12,14 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from durax.kernels.masking import HIDDEN, soft_capped
-from durax.parallel.sharding import mesh_axes, on_cpu, on_each_shard, shard_count, spec
+from durax.parallel.sharding import (
+    computed_once,
+    mesh_axes,
+    on_cpu,
+    on_each_shard,
+    shard_count,
+    spec,
+)
 
 _product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 
@@ -20,6 +28,23 @@ class LossOptions(NamedTuple):
     chunk_tokens: int
     soft_cap: float = 0.0
     z_loss: float = 0.0
+    vocab_tiles: int = 1
+
+
+class _Tile(NamedTuple):
+    first: Any  # the id of its first row
+    head: jax.Array  # [rows, embed]
+
+
+class _Scores(NamedTuple):
+    """What one tile knows of a chunk's tokens."""
+
+    capped: jax.Array  # [tokens, rows]
+    peak: jax.Array
+    odds: jax.Array  # [tokens, rows], relative to the tile's own peak
+    own: jax.Array  # the target's row, where it is here
+    is_here: jax.Array
+    picked: jax.Array  # the target's logit, or 0
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
@@ -46,7 +71,10 @@ def _sharded(
     token_axes, vocab_axes = mesh_axes("batch", "length"), mesh_axes("vocab")
 
     def shard(hidden: jax.Array, head: jax.Array, *labels: jax.Array) -> tuple[Any, Any]:
-        chunk = functools.partial(_chunk, head, vocab, vocab_axes, options, with_gradients)
+        first = jax.lax.axis_index(vocab_axes) * len(head) if vocab_axes else 0
+        rows = -(-len(head) // options.vocab_tiles)
+        tiles = [_Tile(first + at, head[at : at + rows]) for at in range(0, len(head), rows)]
+        chunk = functools.partial(_chunk, tiles, vocab, vocab_axes, options)
         tokens = hidden.shape[0] * hidden.shape[1]
         count = -(-tokens // options.chunk_tokens)
 
@@ -54,13 +82,13 @@ def _sharded(
             padding = [(0, -tokens % count)] + [(0, 0)] * (x.ndim - 2)
             return jnp.pad(jax.lax.collapse(x, 0, 2), padding).reshape(count, -1, *x.shape[2:])
 
-        d_head = jnp.zeros(head.shape) if with_gradients else None
-        d_head, (sums, d_hidden) = jax.lax.scan(
-            chunk, d_head, jax.tree.map(in_chunks, (hidden, *labels))
-        )
+        zeros = [jnp.zeros(tile.head.shape) for tile in tiles] if with_gradients else None
+        chunks = jax.tree.map(in_chunks, (hidden, *labels))
+        d_tiles, (sums, d_hidden) = jax.lax.scan(chunk, zeros, chunks)
         sums = jax.lax.psum(jax.tree.map(jnp.sum, sums), token_axes)
-        if d_head is None:
+        if d_tiles is None:
             return sums, None
+        d_head = jnp.concatenate(d_tiles)
         d_hidden = jax.lax.collapse(d_hidden, 0, 2)[:tokens].reshape(hidden.shape)
         return sums, (jax.lax.psum(d_hidden, vocab_axes), jax.lax.psum(d_head, token_axes))
 
@@ -73,45 +101,74 @@ def _sharded(
 
 
 def _chunk(
-    head: jax.Array,
+    tiles: list[_Tile],
     vocab: int,
     vocab_axes: tuple[str, ...],
     options: LossOptions,
-    with_gradients: bool,
-    d_head: Any,
+    d_tiles: list[jax.Array] | None,
     chunk: tuple[jax.Array, jax.Array, jax.Array],
 ) -> tuple[Any, Any]:
     hidden, targets, weights = chunk
-    ids = jnp.arange(len(head)) + (jax.lax.axis_index(vocab_axes) * len(head) if vocab_axes else 0)
-    capped = soft_capped(_product("te,ve->tv", hidden, head), options.soft_cap)
-    logits = jnp.where(ids < vocab, capped, HIDDEN) if vocab_axes else capped
-
-    peak = jax.lax.pmax(logits.max(-1), vocab_axes)
-    odds = jnp.exp(logits - peak[:, None])
-    total = jax.lax.psum(odds.sum(-1), vocab_axes)
+    limit = vocab if vocab_axes else None
+    scores = [_score(tile, hidden, targets, limit, options.soft_cap) for tile in tiles]
+    peaks = jnp.stack([score.peak for score in scores])
+    peak = jax.lax.pmax(peaks.max(0), vocab_axes)
+    fades = jnp.exp(peaks - peak)
+    totals = jnp.stack([score.odds.sum(-1) for score in scores])
+    total = jax.lax.psum((fades * totals).sum(0), vocab_axes)
     log_total = peak + jnp.log(total)
-    is_here = (ids[0] <= targets) & (targets <= ids[-1])
-    picked = jnp.take_along_axis(logits, targets[:, None] - ids[0], -1, mode="clip")[:, 0] * is_here
-    lm_loss = log_total - jax.lax.psum(picked, vocab_axes)
+    lm_loss = log_total - jax.lax.psum(sum(score.picked for score in scores), vocab_axes)
     z_loss = options.z_loss * jnp.square(log_total)
     counted = weights != 0
     sums = weights * (lm_loss + z_loss), {"lm_loss": counted * lm_loss, "z_loss": counted * z_loss}
-    if not with_gradients:
+    if d_tiles is None:
         return None, (sums, None)
 
+    pulls = fades * (weights * (1 + 2 * options.z_loss * log_total) / total)
+    pieces = zip(tiles, scores, pulls, d_tiles, strict=True)
+    gradients = [_differentiate(*piece, hidden, weights, options.soft_cap) for piece in pieces]
+    d_hidden = sum(d_hidden for _, d_hidden in gradients).astype(hidden.dtype)
+    return [d_tile for d_tile, _ in gradients], (sums, d_hidden)
+
+
+def _score(
+    tile: _Tile, hidden: jax.Array, targets: jax.Array, vocab: int | None, soft_cap: float
+) -> _Scores:
+    """Any of the tile's rows from `vocab` on are padding."""
+    rows = len(tile.head)
+    capped = soft_capped(_product("te,ve->tv", hidden, tile.head), soft_cap)
+    logits = jnp.where(jnp.arange(rows) < vocab - tile.first, capped, HIDDEN) if vocab else capped
+    peak, own = logits.max(-1), targets - tile.first
+    is_here, own = (own >= 0) & (own < rows), jnp.clip(own, 0, rows - 1)
+    picked = jnp.take_along_axis(logits, own[:, None], -1, mode="clip")[:, 0] * is_here
+    # Once the target's logit has been read, the odds can overwrite the logits.
+    peak, picked = computed_once((peak, picked))
+    return _Scores(capped, peak, jnp.exp(logits - peak[:, None]), own, is_here, picked)
+
+
+def _differentiate(
+    tile: _Tile,
+    score: _Scores,
+    pull: jax.Array,
+    d_tile: jax.Array,
+    hidden: jax.Array,
+    weights: jax.Array,
+    soft_cap: float,
+) -> tuple[jax.Array, jax.Array]:
+    """The tile's gradient so far, and its part of the hidden states'."""
     # The logits' gradient is `pull * odds`, less the weight at each target.
-    pull = (weights * (1 + 2 * options.z_loss * log_total) / total)[:, None]
-    weights = weights[:, None]
-    if on_cpu() and hidden.dtype == jnp.float32 and not (vocab_axes or options.soft_cap):
-        # A CPU would spend a pass over the chunk on forming it, so the small factors take it in.
-        d_head = (d_head + odds.T @ (pull * hidden)).at[targets].add(-weights * hidden)
-        return d_head, (sums, pull * (odds @ head) - weights * head[targets])
-    d_logits = pull * odds - jnp.where(ids == targets[:, None], weights, 0)
-    if options.soft_cap:
-        d_logits *= 1 - jnp.square(capped / options.soft_cap)
+    pull, weights = pull[:, None], (weights * score.is_here)[:, None]
+    if on_cpu() and hidden.dtype == jnp.float32 and not soft_cap:
+        # A CPU would spend a pass over the tile on forming it, so the small factors take it in.
+        d_tile = (d_tile + score.odds.T @ (pull * hidden)).at[score.own].add(-weights * hidden)
+        return d_tile, pull * (score.odds @ tile.head) - weights * tile.head[score.own]
+    is_target = jnp.arange(len(tile.head)) == score.own[:, None]
+    d_logits = pull * score.odds - jnp.where(is_target, weights, 0)
+    if soft_cap:
+        d_logits *= 1 - jnp.square(score.capped / soft_cap)
     d_logits = d_logits.astype(hidden.dtype)
-    d_hidden = _product("tv,ve->te", d_logits, head).astype(hidden.dtype)
-    return d_head + _product("tv,te->ve", d_logits, hidden), (sums, d_hidden)
+    d_tile += _product("tv,te->ve", d_logits, hidden)
+    return d_tile, _product("tv,ve->te", d_logits, tile.head)
 
 
 def _backward(options: LossOptions, gradients: Any, cotangents: Any) -> Any:

@@ -45,6 +45,7 @@ class Execution:
     scan_layers: bool
     loss_chunk_tokens: int
     compiler_options: dict[str, Any] = dataclasses.field(hash=False)
+    loss_vocab_tiles: int = 1
 
     @classmethod
     def choose(cls, config: Config, mesh: Mesh) -> "Execution":
@@ -57,7 +58,8 @@ class Execution:
         scan_layers = (
             _should_scan(config, mesh) if asked.scan_layers == "auto" else asked.scan_layers
         )
-        options = _LONE_CPU_OPTIONS if on_cpu and mesh.size == 1 else {}
+        is_lone_cpu = on_cpu and mesh.size == 1
+        options = _LONE_CPU_OPTIONS if is_lone_cpu else {}
         users_flags = os.environ.get("XLA_FLAGS", "")
         return cls(
             platform=device.platform,
@@ -67,6 +69,8 @@ class Execution:
             scan_layers=scan_layers,
             # Each chunk adds to the head's whole gradient, so small chunks waste memory traffic.
             loss_chunk_tokens=512 if on_cpu else 4096,
+            # Tiles of 4,096 fit a CPU's cache, but each adds to the time that compiling takes.
+            loss_vocab_tiles=min(-(-config.model.vocab_size // 4096), 32) if is_lone_cpu else 1,
             compiler_options={k: v for k, v in options.items() if k not in users_flags},
         )
 

@@ -77,9 +77,8 @@ class Model:
         decoder = nnx.merge(self._graph, params)
         hidden, routing, _ = decoder(batch.inputs, batch.segment_ids, batch.positions, dropout_keys)
         weights = jnp.where(batch.segment_ids != 0, jnp.float32(token_weight), 0)
-        options = LossOptions(
-            self.execution.loss_chunk_tokens, self.config.final_logits_soft_cap, z_loss
-        )
+        chunk, tiles = self.execution.loss_chunk_tokens, self.execution.loss_vocab_tiles
+        options = LossOptions(chunk, self.config.final_logits_soft_cap, z_loss, tiles)
         objective, sums = cross_entropy(*decoder.with_head(hidden), batch.targets, weights, options)
         if routing:
             balance = self.config.load_balance_loss_weight * routing["balance"].mean()
