@@ -127,7 +127,7 @@ def _chunk(
     pulls = fades * (weights * (1 + 2 * options.z_loss * log_total) / total)
     pieces = zip(tiles, scores, pulls, d_tiles, strict=True)
     gradients = [_differentiate(*piece, hidden, weights, options.soft_cap) for piece in pieces]
-    d_hidden = sum(d_hidden for _, d_hidden in gradients).astype(hidden.dtype)
+    d_hidden = jnp.asarray(sum(d_hidden for _, d_hidden in gradients), hidden.dtype)
     return [d_tile for d_tile, _ in gradients], (sums, d_hidden)
 
 
