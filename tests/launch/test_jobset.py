@@ -100,3 +100,25 @@ def test_a_shared_volume_may_hold_the_run():
     mounts = {each["mountPath"]: each["name"] for each in container_of(manifest)["volumeMounts"]}
     volumes = {each["name"]: each for each in pod_of(manifest)["volumes"]}
     assert volumes[mounts["/mnt/nfs"]]["persistentVolumeClaim"] == {"claimName": "nfs"}
+
+
+_TWO_NODES = {"launch_accelerator": "h100-80gb-8", "launch_num_nodes": 2}
+
+
+@pytest.mark.parametrize(
+    ("settings", "problem"),
+    [
+        ({"ici_fsdp_parallelism": 32}, "multiply to 32, which doesn't match the run's 16 devices"),
+        ({"dcn_data_parallelism": 2}, "multiply to 2, which doesn't match the run's 1 slice"),
+        ({"global_batch_size": 16, "launch_num_slices": 2}, "16 rows doesn't divide among 32"),
+        ({"ici_expert_parallelism": -1}, "1 doesn't divide into 16 pieces"),
+        ({"ici_fsdp_parallelism": 16, **_TWO_NODES}, "the run's 8 devices"),
+        ({"ici_expert_parallelism": -1, "load_parameters_path": "gs://bucket/experts"}, None),
+        ({"global_batch_size": 16, "dcn_fsdp_parallelism": 2, **_TWO_NODES}, None),
+        ({"global_batch_size": 32, "launch_num_slices": 2}, None),
+    ],
+)
+def test_a_mesh_or_batch_that_the_machines_cannot_divide_is_pointed_out(settings, problem, caplog):
+    jobset_for(cluster_config(**settings))
+    assert ("the job will stop at once" in caplog.text) == bool(problem)
+    assert (problem or "") in caplog.text

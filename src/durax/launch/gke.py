@@ -7,7 +7,10 @@ import posixpath
 import re
 
 from durax.config import Config
-from durax.errors import InputError
+from durax.config.checks import mesh_conflicts
+from durax.config.division import axis_sizes, microbatch_rows
+from durax.config.schema import MESH_AXES
+from durax.errors import ConfigError, InputError
 from durax.launch.topology import parse_topology
 
 logger = logging.getLogger(__name__)
@@ -76,6 +79,23 @@ def find_machines(config: Config) -> Machines:
         hosts=topology.hosts,
         slices=launch.launch_num_slices,
     )
+
+
+def warn_if_indivisible(config: Config, machines: Machines) -> None:
+    """The job would otherwise wait in the queue, only to stop at its first line."""
+    # Each GPU node is a slice of its own.
+    slices, hosts = (machines.slices, machines.hosts) if machines.is_tpu else (machines.hosts, 1)
+    try:
+        across = axis_sizes(config, "dcn", slices, "slice")
+        within = axis_sizes(config, "ici", hosts * machines.chips_per_host, "device")
+        shape = {axis: a * b for axis, a, b in zip(MESH_AXES, across, within, strict=True)}
+        # Earlier weights bring sizes of their own, which aren't known here.
+        has_weights = config.load_parameters_path or config.load_full_state_path
+        for conflict in () if has_weights else mesh_conflicts(config, shape):
+            raise config.error(*conflict)
+        microbatch_rows(config, shape)
+    except ConfigError as error:
+        logger.warning("On %s the job will stop at once: %s", machines.xpk_name, error)
 
 
 def volume(config: Config) -> tuple[str, str]:

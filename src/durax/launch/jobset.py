@@ -52,6 +52,7 @@ def prepare(config: Config) -> Submission:
     check_settings(config, required=["launch_image", "launch_accelerator"], unused=gke.UNUSED_KEYS)
     machines = gke.find_machines(config)
     gke.check_storage(config)
+    gke.warn_if_indivisible(config, machines)
     name = job_name(config.run.run_name)
     manifest = _jobset(name, config, machines)
     kubectl = [

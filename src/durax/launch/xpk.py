@@ -16,6 +16,7 @@ def prepare(config: Config) -> Submission:
     )
     machines = gke.find_machines(config)
     gke.check_storage(config)
+    gke.warn_if_indivisible(config, machines)
     launch = config.launch
     name = job_name(config.run.run_name)
     cluster = flags(

@@ -8,8 +8,10 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from durax.config.division import BATCH_AXES
+
 RULES: dict[str, tuple[str, ...]] = {
-    "batch": ("data", "fsdp", "expert"),
+    "batch": BATCH_AXES,
     "length": ("context",),
     "heads": ("tensor",),
     "mlp": ("tensor",),
