@@ -133,6 +133,17 @@ def test_a_cut_off_token_file_is_refused(tmp_path, victim):
         load(tmp_path, tmp_path / victim)
 
 
+@pytest.mark.parametrize("value", [-8, 10**12])
+@pytest.mark.parametrize("entry", [0, 1, 3, 4, 5, 6])  # three sequences' offsets, then documents'
+def test_a_megatron_index_with_a_damaged_offset_is_refused(tmp_path, entry, value):
+    write_megatron(tmp_path / "a", [[[1, 2]], [[3, 4]], [[5, 6]]])
+    index = bytearray((tmp_path / "a.idx").read_bytes())
+    np.frombuffer(index, "<i8", offset=len(index) - 7 * 8)[entry] = value
+    (tmp_path / "a.idx").write_bytes(index)
+    with pytest.raises(InputError, match=r"a\.idx, the offsets: .*damaged"):
+        load(tmp_path, tmp_path / "a")
+
+
 def test_bare_32_bit_ids_are_not_misread(tmp_path):
     np.arange(1000, 100_000, 100, dtype="<i4").tofile(tmp_path / "a.bin")
     with pytest.raises(InputError, match="32-bit ids"):

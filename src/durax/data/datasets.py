@@ -118,10 +118,8 @@ class FileData(Dataset):
     def _draws(self, position: int) -> list[int]:
         return self._mixture.counts(min(position, self.total_rows or position))
 
-    def _epochs(self, position: int) -> list[float]:
-        return [
-            n / rows.count for n, rows in zip(self._draws(position), self._sources, strict=True)
-        ]
+    def _epochs(self, draws: list[int]) -> list[float]:
+        return [n / rows.count for n, rows in zip(draws, self._sources, strict=True)]
 
     def _tokens(self, source: int, draws: int) -> int:
         rows = self._sources[source]
@@ -137,11 +135,11 @@ class FileData(Dataset):
         return tokens
 
     def epoch(self, position: int) -> float:
-        return max(self._epochs(position))
+        return max(self._epochs(self._draws(position)))
 
     def metrics(self, position: int) -> dict[str, float]:
-        epochs = self._epochs(position)
-        tokens = [self._tokens(source, draws) for source, draws in enumerate(self._draws(position))]
+        epochs = self._epochs(draws := self._draws(position))
+        tokens = [self._tokens(source, count) for source, count in enumerate(draws)]
         metrics = {"data/tokens": sum(tokens), "data/epochs": max(epochs)}
         if len(self._sources) > 1:
             for name, own_tokens, own_epochs in zip(self._names, tokens, epochs, strict=True):

@@ -122,7 +122,16 @@ def _read_megatron_index(file: DataFile, index: DataFile, path: str) -> tuple[np
     firsts = np.frombuffer(content, "<i8", documents, len(header) + 12 * sequences)
     end = int(pointers[-1]) + int(lengths[-1]) * dtype.itemsize if sequences else 0
     _check_size(file, end, index.location)
+    # The scan searches both tables by bisection, and looks up what it finds there.
+    if not (_ascends(pointers, end) and _ascends(firsts, sequences)):
+        raise bad_input(index, "the offsets", "they are out of order or range. Is it damaged?")
     return dtype, _Megatron(pointers, firsts)
+
+
+def _ascends(table: np.ndarray, most: int) -> bool:
+    """Whether it goes from 0 or more to `most` or less, and never down."""
+    pieces = (table[at : at + _SCAN_TOKENS + 1] for at in range(0, len(table), _SCAN_TOKENS))
+    return all(x[0] >= 0 and x[-1] <= most and (x[:-1] <= x[1:]).all() for x in pieces)
 
 
 def _check_size(file: DataFile, expected: int, authority: str) -> None:
