@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import os
 from typing import Any
 
 import jax
@@ -11,6 +10,7 @@ from jax.sharding import Mesh
 
 from durax.config import Config
 from durax.kernels.attention import choose_kernel
+from durax.parallel.accelerators import flag_names
 from durax.parallel.sharding import RULES
 
 _ATTENTION = ("qkv_proj", "out_proj")
@@ -60,7 +60,7 @@ class Execution:
         )
         is_lone_cpu = on_cpu and mesh.size == 1
         options = _LONE_CPU_OPTIONS if is_lone_cpu else {}
-        users_flags = os.environ.get("XLA_FLAGS", "")
+        users_flags = flag_names("XLA_FLAGS")
         return cls(
             platform=device.platform,
             dtype=dtype,

@@ -118,13 +118,18 @@ def gpu_memory_fraction() -> float:
     return float(next(filter(None, asked), _GPU_MEMORY_FRACTION))
 
 
+def flag_names(variable: str) -> set[str]:
+    """The flags that an environment variable sets."""
+    return set(re.findall(r"--?(?:no)?(\w+)", os.environ.get(variable, "")))
+
+
 def add_flags(variable: str, flags: Iterable[str]) -> None:
     """Append to an environment variable the flags that it doesn't already set."""
     present = os.environ.get(variable, "")
     # XLA reads a value that doesn't start with a flag as the name of a file of flags.
     if variable == "XLA_FLAGS" and present.strip() and not present.lstrip().startswith("--"):
         return
-    names = set(re.findall(r"--?(?:no)?(\w+)", present))
+    names = flag_names(variable)
     missing = [flag for flag in flags if flag[2:].partition("=")[0] not in names]
     os.environ[variable] = " ".join([present, *missing]).strip()
 
