@@ -6,7 +6,7 @@ Both models train on packed rows of the default text, Python's own source, in bf
 import statistics
 import sys
 
-from trainers import durax, run_process
+from trainers import durax, run_alone, run_process
 
 SHARED = {"hardware": "gpu", "dtype": "bfloat16", "steps": 30, "eval_interval": -1}
 CASES = {
@@ -25,7 +25,8 @@ CASES = {
 
 device, _ = run_process([sys.executable, "-c", "import jax; print(jax.devices()[0].device_kind)"])
 for name, settings in CASES.items():
-    lines = durax(SHARED | settings | dict(word.split("=", 1) for word in sys.argv[1:])).metrics[5:]
+    overrides = dict(word.split("=", 1) for word in sys.argv[1:])
+    lines = run_alone(durax(SHARED | settings | overrides)).metrics[5:]
     rate = statistics.median(line["perf/per_device_tokens_per_sec"] for line in lines)
     shares = [line["perf/mfu"] for line in lines if "perf/mfu" in line]
     mfu = f"{statistics.median(shares):.1%}" if shares else "unknown"

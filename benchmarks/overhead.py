@@ -1,14 +1,16 @@
-"""Seconds a step of a full run, and of a bare loop over the same compiled step, as a JSON pair.
+"""The two sides of speed.py's `overhead`. Each writes a line after each step.
 
-speed.py runs this. The full run reads real text, logs every step, writes TensorBoard and saves
-every minute. The bare loop, half before it and half after, repeats one random batch.
+The arguments are a JSON object of settings, and the file to write. With `train_files`, this is a
+full run that logs every step, writes TensorBoard and saves. Without, it is a bare loop that gives
+the compiled step one random batch again and again.
 """
 
 import json
 import logging
 import sys
-import tempfile
 import time
+from pathlib import Path
+from typing import TextIO
 
 import jax
 import numpy as np
@@ -20,40 +22,43 @@ from durax.parallel.sharding import filled
 from durax.training.setup import start_runtime
 from durax.training.step import TrainStep
 
-PERIOD_SECONDS = 60
 
+class CountSaves(durax.Callback):
+    def __init__(self, lines: TextIO) -> None:
+        self.lines, self.saves, self.first_save = lines, 0, 0.0
 
-class OnePeriod(durax.Callback):
-    """Times the steps from the third until the first timed save is durable."""
+    def on_checkpoint(self, trainer: durax.Trainer, status: durax.Status) -> None:
+        self.saves += 1
+        self.first_save = self.first_save or time.time()
 
     def on_step_end(self, trainer: durax.Trainer, status: durax.Status) -> None:
-        if status.step == 2:
-            self.started = time.perf_counter()
-        if status.checkpoint and not hasattr(self, "seconds"):
-            self.seconds = (time.perf_counter() - self.started) / (status.step - 2)
-            trainer.request_stop()
+        # Starting half a period late puts the next save in the middle of the measurement.
+        period = trainer.config.checkpoint_period_seconds
+        if self.saves and time.time() - self.first_save > period / 2:
+            print(json.dumps({"saves": self.saves}), file=self.lines, flush=True)
 
 
-def bare_seconds(step: TrainStep) -> float:
+def full_run(config: durax.Config, lines: TextIO) -> None:
+    with durax.Trainer(config, [CountSaves(lines)]) as trainer:
+        trainer.fit(steps=1)  # its save imports Orbax, which a run does only once
+        trainer.fit()
+
+
+def bare_loop(config: durax.Config, lines: TextIO) -> None:
+    start_runtime(config)
+    step = TrainStep(config, create_mesh(config))
     compiled, template = step.lower().compile(), step.batch_template
-    tokens = np.random.default_rng(0).integers(step.config.vocab_size, size=step.shape)
+    tokens = np.random.default_rng(0).integers(config.vocab_size, size=step.shape)
     batch = filled(template, type(template)(tokens, tokens, 1, np.arange(step.shape.length)))
-    state, times = step.initial_state(step.model.init(0)), [time.perf_counter()]
-    while len(times) < 4 or times[-1] - times[2] < PERIOD_SECONDS / 2:
+    state = step.initial_state(step.model.init(0))
+    while True:
         state, _ = jax.block_until_ready(compiled(state, batch, np.float32(1e-4)))
-        times.append(time.perf_counter())
-    return (times[-1] - times[2]) / (len(times) - 3)
+        print("{}", file=lines, flush=True)
 
 
 restart_with_huge_pages()  # as `durax train` does
 logging.basicConfig(level=logging.INFO)
-with tempfile.TemporaryDirectory() as folder:
-    real = {"dataset_type": "files", "train_files": sys.argv[2], "steps": 10**6, "log_period": 1}
-    saving = {"base_output_directory": folder, "checkpoint_period_seconds": PERIOD_SECONDS}
-    config, timer = durax.load_config(**json.loads(sys.argv[1]) | real | saving), OnePeriod()
-    start_runtime(config)
-    step = TrainStep(config, create_mesh(config))
-    before = bare_seconds(step)
-    with durax.Trainer(config, [timer]) as trainer:
-        trainer.fit()
-    print(json.dumps([timer.seconds, (before + bare_seconds(step)) / 2]))
+settings, path = json.loads(sys.argv[1]), Path(sys.argv[2])
+config = durax.load_config(**settings, base_output_directory=str(path.parent))
+with path.open("w") as lines:
+    (full_run if "train_files" in settings else bare_loop)(config, lines)

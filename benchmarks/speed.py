@@ -10,15 +10,14 @@ import json
 import statistics
 import sys
 import tempfile
-import timeit
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 from chart import bar_chart
-from trainers import HERE, durax, maxtext, pytorch, run_process, workload
+from trainers import HERE, durax, maxtext, pytorch, run_alone, run_process, script, workload
+from turns import take_turns
 
 WORKLOADS = {
     "vocab": workload(256, 1024, 32000, 512, 4),
@@ -35,19 +34,22 @@ class Ratio(NamedTuple):
 
 def steps(options: argparse.Namespace) -> Iterator[Ratio]:
     for name, settings in WORKLOADS.items():
-        ours = durax(settings)
-        rates = [line["perf/per_device_tflops_per_sec"] for line in ours.metrics[2:]]
-        label = f"{name}: TFLOP/s, Durax / one large product"
-        yield Ratio(label, statistics.median(rates), _large_product_tflops())
-        for peer, train in (("MaxText", maxtext), ("PyTorch", pytorch)):
-            theirs = train(options.peers, settings)
+        peers = (train(options.peers, settings) for train in (maxtext, pytorch))
+        ours, *others = take_turns(durax(settings), *peers)
+        for peer, theirs in zip(("MaxText", "PyTorch"), others, strict=True):
             yield Ratio(f"{name}: step seconds, {peer} / Durax", theirs.step, ours.step)
             yield Ratio(f"{name}: peak GB, {peer} / Durax", theirs.peak_gb, ours.peak_gb)
 
 
-def _large_product_tflops(size: int = 3072) -> float:
-    matrix = np.ones((size, size), np.float32)
-    return 2e-12 * size**3 / min(timeit.repeat(lambda: matrix @ matrix.copy(), number=1))
+def ceiling(options: argparse.Namespace) -> Iterator[Ratio]:
+    size = 3072
+    large_product = script("peers/large_product.py", {"size": size})
+    product, *runs = take_turns(large_product, *map(durax, WORKLOADS.values()))
+    for name, run in zip(WORKLOADS, runs, strict=True):
+        line = run.metrics[-1]
+        tflops = line["perf/per_device_tflops_per_sec"] * line["perf/step_time_seconds"]
+        rates = tflops / run.step, 2e-12 * size**3 / product.step
+        yield Ratio(f"{name}: TFLOP/s, Durax / one large product", *rates)
 
 
 def _plot_steps(medians: dict[str, Ratio], path: Path) -> None:
@@ -63,25 +65,31 @@ def _plot_steps(medians: dict[str, Ratio], path: Path) -> None:
 
 def length(options: argparse.Namespace) -> Iterator[Ratio]:
     settings = WORKLOADS["long"] | {"steps": 3}
-    long, short = (durax(settings | {"max_target_length": n}).peak_gb for n in (16384, 4096))
-    yield Ratio("peak GB, length 16,384 / 4,096", long, short)
+    long, short = (run_alone(durax(settings | {"max_target_length": n})) for n in (16384, 4096))
+    yield Ratio("peak GB, length 16,384 / 4,096", long.peak_gb, short.peak_gb)
 
 
 def startup(options: argparse.Namespace) -> Iterator[Ratio]:
     tiny = workload(128, 384, 256, 128, 8) | {"steps": 1}
-    theirs = maxtext(options.peers, tiny).seconds_to_last_metrics
+    theirs = run_alone(maxtext(options.peers, tiny)).seconds_to_last_metrics
     with tempfile.TemporaryDirectory() as folder:
         kept = {"base_output_directory": folder, "jax_cache_dir": f"{folder}/cache"}
         settings = tiny | kept | {"enable_checkpointing": True}
-        cold, warm = (durax(settings | {"steps": n}).seconds_to_last_metrics for n in (1, 2))
+        runs = (run_alone(durax(settings | {"steps": n})) for n in (1, 2))
+        cold, warm = (run.seconds_to_last_metrics for run in runs)
     yield Ratio("seconds to the first step, MaxText / Durax", theirs, cold)
     yield Ratio("seconds to the first step, MaxText / Durax restarting", theirs, warm)
 
 
 def overhead(options: argparse.Namespace) -> Iterator[Ratio]:
-    settings = json.dumps(WORKLOADS["dense"])
-    output, _ = run_process([sys.executable, HERE / "overhead.py", settings, options.text])
-    yield Ratio("step seconds, full run / bare loop", *json.loads(output))
+    # The run's clock goes on during the other's turns, so 120 s is a minute of its own.
+    real = {"dataset_type": "files", "train_files": str(options.text), "log_period": 1}
+    sides = WORKLOADS["dense"], WORKLOADS["dense"] | real | {"checkpoint_period_seconds": 120}
+    bare, full = take_turns(*(script("overhead.py", side) for side in sides), seconds=60)
+    if (saves := full.metrics[-1]["saves"] - full.metrics[0]["saves"]) != 1:
+        sys.exit(f"the measured minute held {saves} saves, not one")
+    means = (statistics.mean(side.seconds) for side in (full, bare))
+    yield Ratio("mean step seconds, full run / bare loop", *means)
 
 
 def experts(options: argparse.Namespace) -> Iterator[Ratio]:
@@ -89,7 +97,8 @@ def experts(options: argparse.Namespace) -> Iterator[Ratio]:
     for name in ("dense", "vocab"):
         dense = WORKLOADS[name]
         sparse = dense | mixture | {"base_moe_mlp_dim": dense["base_mlp_dim"] // 2}
-        yield Ratio(f"{name}: step seconds, experts / dense", durax(sparse).step, durax(dense).step)
+        runs = take_turns(durax(sparse), durax(dense))
+        yield Ratio(f"{name}: step seconds, experts / dense", *(run.step for run in runs))
 
 
 def shakespeare(options: argparse.Namespace) -> Iterator[Ratio]:
@@ -98,13 +107,10 @@ def shakespeare(options: argparse.Namespace) -> Iterator[Ratio]:
         files = {key: Path(folder, f"{key}.txt") for key in ("train_files", "eval_files")}
         files["train_files"].write_bytes(text[: len(text) * 9 // 10])
         files["eval_files"].write_bytes(text[len(text) * 9 // 10 :])
-        ours = durax(
-            files | {"enable_checkpointing": True}, "configs/examples/shakespeare-fast.yml"
-        )
-        script = HERE / "peers/pytorch_shakespeare.py"
-        output, _ = run_process(
-            [options.peers / "pytorch/bin/python", script, files["train_files"]]
-        )
+        recipe = "configs/examples/shakespeare-fast.yml"
+        ours = run_alone(durax(files | {"enable_checkpointing": True}, recipe))
+        peer = options.peers / "pytorch/bin/python", HERE / "peers/pytorch_shakespeare.py"
+        output, _ = run_process([*peer, files["train_files"]])
     if (loss := ours.metrics[-1]["eval/avg_loss"]) > 1.88:
         sys.exit(f"the recipe ended at an evaluation loss of {loss:.3f}, above 1.88")
     theirs = json.loads(output)["seconds"]
@@ -112,7 +118,8 @@ def shakespeare(options: argparse.Namespace) -> Iterator[Ratio]:
 
 
 def main() -> None:
-    measures = {f.__name__: f for f in (steps, length, startup, overhead, experts, shakespeare)}
+    functions = steps, ceiling, length, startup, overhead, experts, shakespeare
+    measures = {function.__name__: function for function in functions}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="+", choices=measures, metavar="MEASURE", help="%(choices)s")
     parser.add_argument("--peers", type=Path, help="the folder that peers/install.sh filled")
@@ -134,8 +141,8 @@ def main() -> None:
         for label, ratios in rounds.items():
             values = sorted(ratio.numerator / ratio.denominator for ratio in ratios)
             top, bottom = (statistics.median(ratio[side] for ratio in ratios) for side in (1, 2))
-            spread = f"{values[0]:.2f} to {values[-1]:.2f}; {top:.3g} / {bottom:.3g}"
-            print(f"{label}: {statistics.median(values):.2f} ({spread})", flush=True)
+            spread = f"{values[0]:.3f} to {values[-1]:.3f}; {top:.3g} / {bottom:.3g}"
+            print(f"{label}: {statistics.median(values):.3f} ({spread})", flush=True)
             medians[label] = Ratio(label, top, bottom)
         if name == "steps" and options.plot:
             _plot_steps(medians, options.plot)

@@ -1,19 +1,20 @@
-"""Runs Durax or a peer as a process of its own, and measures it from outside."""
+"""The commands that run Durax and its peers, each as a process of its own."""
 
 import dataclasses
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from turns import Command
+
 HERE = Path(__file__).parent
-Settings = Mapping[str, Any]
+Settings = dict[str, Any]
 
 # Its fastest settings on a CPU, and those that keep it off the network.
 _MAXTEXT = {
@@ -33,12 +34,7 @@ _MAXTEXT = {
 class Measured:
     metrics: list[dict[str, Any]]
     peak_gb: float
-    seconds_to_last_metrics: float = 0.0  # from the start of the process
-
-    @property
-    def step(self) -> float:
-        """The median seconds of a step, after two of warm-up."""
-        return statistics.median(line["perf/step_time_seconds"] for line in self.metrics[2:])
+    seconds_to_last_metrics: float  # from the start of the process
 
 
 def workload(width: int, mlp: int, vocab: int, length: int, rows: int) -> dict[str, Any]:
@@ -55,15 +51,15 @@ def workload(width: int, mlp: int, vocab: int, length: int, rows: int) -> dict[s
         "dtype": "float32",
         "dataset_type": "synthetic",
         "eval_interval": -1,
-        "steps": 7,
+        "steps": 10**5,
     }
 
 
-def run_process(command: Sequence[Any], **variables: str) -> tuple[str, float]:
+def run_process(command: Sequence[Any]) -> tuple[str, float]:
     """The process's output, and its peak resident memory in GB."""
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as log:
         words = [str(word) for word in command]
-        process = subprocess.Popen(words, stdout=output, stderr=log, env=os.environ | variables)
+        process = subprocess.Popen(words, stdout=output, stderr=log)
         _, status, usage = os.wait4(process.pid, 0)
         output.seek(0)
         log.seek(0)
@@ -72,29 +68,37 @@ def run_process(command: Sequence[Any], **variables: str) -> tuple[str, float]:
         return output.read(), usage.ru_maxrss * 1024 / 1e9
 
 
-def durax(settings: Settings, config: str = "base.yml") -> Measured:
+def run_alone(command: Command) -> Measured:
+    with tempfile.TemporaryDirectory() as folder:
+        metrics, started = Path(folder, "metrics.jsonl"), time.time()
+        _, peak = run_process(command(Path(folder)))
+        lines = [json.loads(line) for line in metrics.read_text().splitlines()]
+        return Measured(lines, peak, metrics.stat().st_mtime - started)
+
+
+def durax(settings: Settings, config: str = "base.yml") -> Command:
     command = [sys.executable, "-m", "durax", "train", config]
     return _train(command, {"enable_checkpointing": False, **settings})
 
 
-def maxtext(peers: Path, settings: Settings) -> Measured:
+def maxtext(peers: Path, settings: Settings) -> Command:
     config = next((peers / "maxtext").glob("lib/*/site-packages/maxtext/configs/base.yml"))
-    command = [peers / "maxtext/bin/python", "-m", "maxtext.trainers.pre_train.train", config]
-    return _train(command, {**settings, **_MAXTEXT}, DECOUPLE_GCLOUD="TRUE")
+    python = ["env", "DECOUPLE_GCLOUD=TRUE", peers / "maxtext/bin/python"]
+    return _train([*python, "-m", "maxtext.trainers.pre_train.train", config], settings | _MAXTEXT)
 
 
-def pytorch(peers: Path, settings: Settings) -> Measured:
-    command = [peers / "pytorch/bin/python", HERE / "peers/pytorch_llama.py", json.dumps(settings)]
-    output, peak = run_process(command)
-    return Measured([{"perf/step_time_seconds": seconds} for seconds in json.loads(output)], peak)
+def pytorch(peers: Path, settings: Settings) -> Command:
+    return script("peers/pytorch_llama.py", settings, python=peers / "pytorch/bin/python")
 
 
-def _train(command: list[Any], settings: Settings, **variables: str) -> Measured:
-    with tempfile.TemporaryDirectory() as folder:
-        metrics = Path(folder, "metrics.jsonl")
-        own = {"run_name": "run", "base_output_directory": folder, "metrics_file": metrics}
-        arguments = [f"{k}={v}" for k, v in {**own, "jax_cache_dir": "", **settings}.items()]
-        started = time.time()
-        _, peak = run_process([*command, *arguments], **variables)
-        lines = [json.loads(line) for line in metrics.read_text().splitlines()]
-        return Measured(lines, peak, metrics.stat().st_mtime - started)
+def script(name: str, settings: Settings, python: Path | str = sys.executable) -> Command:
+    return lambda folder: [python, HERE / name, json.dumps(settings), folder / "metrics.jsonl"]
+
+
+def _train(command: list[Any], settings: Settings) -> Command:
+    def in_folder(folder: Path) -> list[Any]:
+        own = {"base_output_directory": folder, "metrics_file": folder / "metrics.jsonl"}
+        keys = {"run_name": "run", **own, "jax_cache_dir": "", **settings}
+        return [*command, *(f"{key}={value}" for key, value in keys.items())]
+
+    return in_folder

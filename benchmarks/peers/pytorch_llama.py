@@ -1,11 +1,10 @@
-"""Train `transformers`' Llama on random tokens, and print each step's seconds as a JSON list.
+"""Train `transformers`' Llama on random tokens, and write a line after each step.
 
-The one argument is a JSON object of Durax settings.
+The arguments are a JSON object of Durax settings, and the file to write.
 """
 
 import json
 import sys
-import time
 
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
@@ -27,12 +26,11 @@ model = LlamaForCausalLM(
 optimizer = torch.optim.AdamW(model.parameters(), 3e-4, (0.9, 0.95), weight_decay=0.1)
 shape = settings["per_device_batch_size"], settings["max_target_length"]
 
-seconds = []
-for _ in range(settings["steps"]):
-    tokens, started = torch.randint(settings["vocab_size"], shape), time.perf_counter()
-    model(tokens, labels=tokens).loss.backward()
-    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-    optimizer.step()
-    optimizer.zero_grad()
-    seconds.append(time.perf_counter() - started)
-print(json.dumps(seconds))
+with open(sys.argv[2], "w") as metrics:
+    for step in range(settings["steps"]):
+        tokens = torch.randint(settings["vocab_size"], shape)
+        model(tokens, labels=tokens).loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        print(json.dumps({"step": step}), file=metrics, flush=True)
