@@ -24,6 +24,7 @@ WORKLOADS = {
     "dense": workload(768, 2048, 4096, 512, 4),
     "long": workload(256, 1024, 4096, 4096, 1),
 }
+PEERS = {"MaxText": maxtext, "PyTorch": pytorch}
 
 
 class Ratio(NamedTuple):
@@ -34,9 +35,8 @@ class Ratio(NamedTuple):
 
 def steps(options: argparse.Namespace) -> Iterator[Ratio]:
     for name, settings in WORKLOADS.items():
-        peers = (train(options.peers, settings) for train in (maxtext, pytorch))
-        ours, *others = take_turns(durax(settings), *peers)
-        for peer, theirs in zip(("MaxText", "PyTorch"), others, strict=True):
+        for peer, train in PEERS.items():
+            ours, theirs = take_turns(durax(settings), train(options.peers, settings))
             yield Ratio(f"{name}: step seconds, {peer} / Durax", theirs.step, ours.step)
             yield Ratio(f"{name}: peak GB, {peer} / Durax", theirs.peak_gb, ours.peak_gb)
 
@@ -44,21 +44,19 @@ def steps(options: argparse.Namespace) -> Iterator[Ratio]:
 def ceiling(options: argparse.Namespace) -> Iterator[Ratio]:
     size = 3072
     large_product = script("peers/large_product.py", {"size": size})
-    product, *runs = take_turns(large_product, *map(durax, WORKLOADS.values()))
-    for name, run in zip(WORKLOADS, runs, strict=True):
+    for name, settings in WORKLOADS.items():
+        run, product = take_turns(durax(settings), large_product)
         line = run.metrics[-1]
         tflops = line["perf/per_device_tflops_per_sec"] * line["perf/step_time_seconds"]
         rates = tflops / run.step, 2e-12 * size**3 / product.step
         yield Ratio(f"{name}: TFLOP/s, Durax / one large product", *rates)
 
 
-def _plot_steps(medians: dict[str, Ratio], path: Path) -> None:
+def _plot_steps(medians: dict[str, float], path: Path) -> None:
     def bars(measure: str) -> dict[str, float]:
-        pairs = {peer: medians[f"{measure}, {peer} / Durax"] for peer in ("MaxText", "PyTorch")}
-        theirs = {peer: ratio.numerator for peer, ratio in pairs.items()}
-        return theirs | {"Durax": pairs["MaxText"].denominator}
+        return {"Durax": 1.0} | {peer: medians[f"{measure}, {peer} / Durax"] for peer in PEERS}
 
-    titles = {"step seconds": "Seconds a step", "peak GB": "Peak memory, GB"}
+    titles = {"step seconds": "Time a step, over Durax's", "peak GB": "Peak memory, over Durax's"}
     panels = {t: {w: bars(f"{w}: {key}") for w in WORKLOADS} for key, t in titles.items()}
     path.write_text(bar_chart(panels))
 
@@ -85,7 +83,8 @@ def overhead(options: argparse.Namespace) -> Iterator[Ratio]:
     # The run's clock goes on during the other's turns, so 120 s is a minute of its own.
     real = {"dataset_type": "files", "train_files": str(options.text), "log_period": 1}
     sides = WORKLOADS["dense"], WORKLOADS["dense"] | real | {"checkpoint_period_seconds": 120}
-    bare, full = take_turns(*(script("overhead.py", side) for side in sides), seconds=60)
+    bare_loop, full_run = (script("overhead.py", side) for side in sides)
+    bare, full = take_turns(bare_loop, full_run, seconds=60)
     if (saves := full.metrics[-1]["saves"] - full.metrics[0]["saves"]) != 1:
         sys.exit(f"the measured minute held {saves} saves, not one")
     means = (statistics.mean(side.seconds) for side in (full, bare))
@@ -142,8 +141,8 @@ def main() -> None:
             values = sorted(ratio.numerator / ratio.denominator for ratio in ratios)
             top, bottom = (statistics.median(ratio[side] for ratio in ratios) for side in (1, 2))
             spread = f"{values[0]:.3f} to {values[-1]:.3f}; {top:.3g} / {bottom:.3g}"
-            print(f"{label}: {statistics.median(values):.3f} ({spread})", flush=True)
-            medians[label] = Ratio(label, top, bottom)
+            medians[label] = statistics.median(values)
+            print(f"{label}: {medians[label]:.3f} ({spread})", flush=True)
         if name == "steps" and options.plot:
             _plot_steps(medians, options.plot)
 

@@ -1,6 +1,7 @@
-"""Times several trainers at once, by giving each the whole machine for a tenth of a second in turn.
+"""Times two trainers at once, by giving each the whole machine for a tenth of a second in turn.
 
-A shared machine's speed drifts from one second to the next. This way all meet the same drift.
+A shared machine's speed drifts from one second to the next. This way both meet the same drift.
+Only pairs agree with runs made alone: beside two others, PyTorch's steps took a quarter longer.
 """
 
 import contextlib
@@ -28,7 +29,7 @@ Command = Callable[[Path], Sequence[Any]]
 
 @dataclasses.dataclass
 class Timed:
-    seconds: list[float]  # of each step, without the others' turns
+    seconds: list[float]  # of each step, without the other's turns
     metrics: list[dict[str, Any]]  # from the last step of the warm-up on
     peak_gb: float
 
@@ -82,10 +83,10 @@ def _warmed_up(command: Command) -> Iterator[_Contestant]:
             contestant.process.kill()
 
 
-def take_turns(*commands: Command, seconds: float = 15) -> list[Timed]:
-    """Warm each up alone. Then each gets at least `seconds`, and the slowest a few steps."""
+def take_turns(first: Command, second: Command, seconds: float = 15) -> list[Timed]:
+    """Warm each up alone. Then each gets at least `seconds`, and the slower a few steps."""
     with contextlib.ExitStack() as stack:
-        contestants = [stack.enter_context(_warmed_up(command)) for command in commands]
+        contestants = [stack.enter_context(_warmed_up(command)) for command in (first, second)]
         until = contestants[0].clock + seconds
         while contestants[0].clock < until or any(
             len(contestant.step_ends) <= FEWEST_STEPS for contestant in contestants
