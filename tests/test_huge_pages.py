@@ -28,3 +28,10 @@ def test_the_restart_keeps_the_process_its_arguments_and_the_users_choice(before
     command, variables = [sys.executable, "-c", SHOW, *arguments], {"GLIBC_TUNABLES": before}
     process = subprocess.Popen(command, env=os.environ | variables, stdout=subprocess.PIPE)
     assert json.loads(process.communicate(timeout=60)[0]) == [process.pid, arguments, after]
+
+
+def test_nothing_slow_is_imported_before_the_restart():
+    program = "import sys, durax.cli.main; print(*sys.modules)"
+    modules = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
+    assert "durax.cli.huge_pages" in modules
+    assert not modules & {"durax.config", "pydantic", "numpy", "jax"}

@@ -10,10 +10,12 @@ import re
 import signal
 import sys
 import threading
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from durax.config import RunConfig
 from durax.errors import ConfigError, DuraxError, InputError, RetryableError
+
+if TYPE_CHECKING:  # the command imports this module twice, as it restarts for huge pages
+    from durax.config import RunConfig
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +31,7 @@ _owns_process = False
 _exit_code_on_abort = RetryableError.exit_code
 
 
-def initialize(config: RunConfig) -> None:
+def initialize(config: "RunConfig") -> None:
     """Choose the platform and join the job, if there is one. Call it before any use of JAX."""
     import jax
     from jax._src import xla_bridge
@@ -86,7 +88,7 @@ def in_job() -> bool:
     return "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized()
 
 
-def _join(config: RunConfig) -> None:
+def _join(config: "RunConfig") -> None:
     import jax
 
     job = job_from_environment(config)
@@ -111,7 +113,7 @@ def _join(config: RunConfig) -> None:
         threading.Thread(target=_follow_first_failure, name="peers", daemon=True).start()
 
 
-def job_from_environment(config: RunConfig) -> dict[str, Any] | None:
+def job_from_environment(config: "RunConfig") -> dict[str, Any] | None:
     """Arguments for jax.distributed.initialize, or None for a lone process. Looks nothing up."""
     from jax._src import cloud_tpu_init
 
