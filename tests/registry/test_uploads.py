@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import threading
+import time
 
 import jax
 import numpy as np
@@ -134,6 +135,20 @@ def test_a_slow_registry_cannot_fill_the_disk(mlflow_database, tmp_path, monkeyp
         go_on.set()
     assert run.uploaded_steps() == [1, 2, 4]
     assert [(e["step"], e["will_retry"]) for e in run.logged("upload_failed")] == [(3, False)]
+
+
+def test_closing_sees_an_upload_that_ends_between_two_looks(mlflow_database, tmp_path):
+    with Run(tmp_path, registry="mlflow") as run:
+        # The release runs under the queue's lock, so a look times out before the news comes.
+        run.checkpointer.hold = lambda step: lambda: time.sleep(0.3)
+        go_on = block_uploads(run)
+        run.save(1, 1.0)
+        closing = threading.Thread(target=run.upload.close, daemon=True)
+        closing.start()
+        threading.Timer(0.3, go_on.set).start()
+        closing.join(40)
+        assert not closing.is_alive()
+    assert run.uploaded_steps() == [1]
 
 
 def test_a_preempted_run_leaves_a_hung_upload_to_the_next(mlflow_database, tmp_path, monkeypatch):

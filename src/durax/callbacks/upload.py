@@ -99,17 +99,21 @@ class Upload(Callback):
         with self._changed:
             if self._waiting:
                 logger.info("waiting for the upload to %s", self._config.model_registry.registry)
-            while self._waiting and not self._gave_one_up and self._wait_for_change():
+            while self._waiting and not self._gave_one_up and self._wait_for_the_first():
                 pass
 
-    def _wait_for_change(self) -> bool:
-        started = time.monotonic()
-        while not self._changed.wait(0.1):
+    def _wait_for_the_first(self) -> bool:
+        first, started = self._waiting[0], time.monotonic()
+        # A plain `wait` misses a notice that comes just as it times out.
+        while not self._changed.wait_for(lambda: not self._is_under_way(first), 0.1):
             # A job of several processes still catches signals here, after its fit has ended.
             limit = FLUSH_SECONDS if signals.received() else self._patience
             if time.monotonic() - started > limit:
                 return False
         return True
+
+    def _is_under_way(self, waiting: _Waiting) -> bool:
+        return bool(self._waiting) and self._waiting[0] is waiting
 
     def _add_those_on_disk(self) -> None:
         folder = CheckpointFolder(f"{self._config.run_dir}/checkpoints")
