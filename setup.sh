@@ -41,7 +41,7 @@ install() {
 
 # The pins are complete, so pip has nothing to resolve.
 install_pins() {
-  install "$1" "$root/requirements/$1.txt" --no-deps --requirement "$root/requirements/$1.txt"
+  install "$1" "$root/requirements/$1.txt" --no-deps --requirement "$root/requirements/$1.txt" "${@:2}"
 }
 
 if [[ ! -x $venv/bin/pip || ! -x $venv/bin/python ]]; then
@@ -52,8 +52,9 @@ install_pins "$device"
 echo "$device" >"$venv/durax-device"
 install durax "$root/pyproject.toml" --no-deps --editable "$root"
 if [[ ${1:-} =~ ^(pytest|ruff|mypy|lint-imports)$ || "${2:-} ${3:-}" == "-m pytest" ]]; then
-  install_pins dev
-  install torch "$root/requirements/torch.txt" --requirement "$root/requirements/torch.txt"
+  # Most of their modules are never imported, so none is compiled ahead.
+  install_pins dev --no-compile
+  install torch "$root/requirements/torch.txt" --requirement "$root/requirements/torch.txt" --no-compile
 fi
 
 export VIRTUAL_ENV=$venv PATH=$venv/bin:$PATH
