@@ -31,6 +31,7 @@ from durax.training.recipe import Plugins
 from durax.training.replay import ReplayMismatch
 from durax.training.scoring import Scorer
 from durax.training.setup import start_runtime
+from durax.training.watchdog import Watchdog
 
 _STATE_AFTER = {
     "steps": "paused",
@@ -114,7 +115,7 @@ class Trainer:
             raise InputError(f"fit(steps={steps!r}): steps should be a whole number, 0 or more")
         with self._own_turn("fit", between_fits=True), signals.caught(pass_on=True):
             try:
-                with self._loop.watchdog.watching():
+                with self._loop.watchdog.watching("training", "the fit to start"):
                     self._start_fit()
                     reason = self._loop.fit(None if steps is None else int(steps))
                 self._raise_if_cut_short(reason)
@@ -166,7 +167,8 @@ class Trainer:
             if self._is_fitting:
                 raise DuraxError("a callback can't close the trainer. Call request_stop instead")
             self._is_closed = True
-            self._resources.close()
+            with Watchdog(self.config).watching("unbounded", "the callbacks to close"):
+                self._resources.close()
 
     def __enter__(self) -> Self:
         return self
@@ -239,9 +241,11 @@ class Trainer:
             state = _STATE_AFTER.get(reason, "finished")
             if state == "finished":
                 self._loop.results.show(seconds_left=0.0)  # also if it stopped early
-            self._hooks.call("on_fit_end", self._loop.results.show(state=state, reason=reason))
-            self._recorder.flush()
-            self.events.flush()
+            # Not the loop's watchdog, which would save a state that an error may have left unsound.
+            with Watchdog(self.config).watching("saving", "the callbacks of the fit's end"):
+                self._hooks.call("on_fit_end", self._loop.results.show(state=state, reason=reason))
+                self._recorder.flush()
+                self.events.flush()
         finally:
             self._is_fitting = False
             if self._loop.votes.stop_requested:  # a request that came too late ends the next fit

@@ -6,7 +6,10 @@ import threading
 
 import durax
 from durax.data.datasets import SyntheticData
+from durax.data.held_out import HeldOut
 from durax.errors import RetryableError
+from durax.training import watchdog
+from durax.training.state import RunState
 
 
 class HangsAtStepThree(durax.Callback):
@@ -33,6 +36,25 @@ class LosesItsDataInTheLastProcess(durax.Callback):
 
         if trainer.process_index == jax.process_count() - 1:
             SyntheticData.take = unreadable_from(row=16 * 8)
+
+
+class LosesItsHeldOutDataInTheLastProcess(durax.Callback):
+    def on_fit_start(self, trainer, status):
+        import jax
+
+        if trainer.process_index == jax.process_count() - 1:
+            HeldOut.take = unreadable_from(row=0)
+
+
+class HangsWhileLoading(durax.Callback):
+    def __init__(self):
+        watchdog.SECONDS_OF_SLOW_WORK = 1
+        RunState.restore = lambda state: threading.Event().wait()
+
+
+class HangsAtTheEnd(durax.Callback):
+    def on_fit_end(self, trainer, status):
+        threading.Event().wait()
 
 
 def unreadable_from(row, take=SyntheticData.take):

@@ -1,5 +1,6 @@
 """Outages, hangs, divergence and wrong arithmetic, and what the run makes of each."""
 
+import signal
 import threading
 
 import jax
@@ -9,6 +10,7 @@ import pytest
 import durax
 from durax.checkpoint.reading import open_checkpoint
 from durax.data.datasets import FileData, SyntheticData
+from durax.data.held_out import HeldOut
 from durax.events import JsonLinesWriter, read_events
 from durax.training import watchdog
 from durax.training.divergence import Diverged, LossWatch
@@ -55,6 +57,48 @@ def test_when_one_process_loses_its_data_both_save_and_ask_for_a_restart(tmp_pat
     assert "the token store is away" in logs[1]
 
 
+@pytest.mark.parametrize("kind", [durax.RetryableError, durax.InputError])
+def test_unreadable_held_out_data_ends_the_fit_after_a_save(tmp_path, monkeypatch, kind):
+    def unreadable(held_out, numbers):
+        raise kind("a shard is damaged")
+
+    with tiny_trainer(tmp_path, steps=4, eval_interval=3, eval_steps=2) as trainer:
+        with monkeypatch.context() as patch, pytest.raises(kind, match="is damaged"):
+            patch.setattr(HeldOut, "take", unreadable)
+            trainer.fit()
+        assert saved_steps(trainer.run_dir) == [3]
+        assert "eval/avg_loss" not in trainer.status.metrics
+        assert "eval/avg_loss" in trainer.fit(0).metrics
+
+
+@pytest.mark.parametrize("eval_steps", [1, 5])
+def test_a_signal_is_heard_while_held_out_data_is_away(tmp_path, monkeypatch, eval_steps):
+    is_back, once = threading.Event(), threading.Lock()
+
+    def away(held_out, numbers):
+        if once.acquire(blocking=False):
+            signal.raise_signal(signal.SIGTERM)
+        is_back.wait(120)
+
+    monkeypatch.setattr(HeldOut, "take", away)
+    with tiny_trainer(tmp_path, eval_interval=3, eval_steps=eval_steps) as trainer:
+        with pytest.raises(durax.Preempted):
+            trainer.fit()
+        is_back.set()
+    assert saved_steps(trainer.run_dir) == [3]
+
+
+@pytest.mark.slow
+def test_when_one_process_loses_its_held_out_data_both_save(tmp_path):
+    callbacks = "[tests.training.faults:LosesItsHeldOutDataInTheLastProcess]"
+    arguments = tiny_arguments(tmp_path, eval_interval=3, eval_steps=4, callbacks=callbacks)
+    job = start_job("train", *arguments, cwd=ROOT)
+    logs = [process.communicate(timeout=600)[1] for process in job]
+    assert [process.returncode for process in job] == [42, 42], logs
+    assert saved_steps(tmp_path / "default") == [3]
+    assert all("the token store is away" in log for log in logs)
+
+
 def test_the_library_only_warns_of_a_hang_and_not_between_fits(tmp_path, monkeypatch, caplog):
     warned, ticked = threading.Event(), threading.Event()
 
@@ -87,6 +131,24 @@ def test_the_command_saves_a_hung_run_and_exits_42(tmp_path):
     assert saved_steps(tmp_path / "default") == [4]
     assert list(losses(tmp_path / "default")) == [1, 2, 3, 4]
     assert events(tmp_path / "default", "stall")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("callback", "frame"),
+    [("HangsWhileLoading", "in open_run"), ("HangsAtTheEnd", "in on_fit_end")],
+)
+def test_a_hang_before_or_after_the_steps_exits_42_too(tmp_path, callback, frame):
+    limits = {
+        "step_timeout_seconds": 0.2 if "Loading" in callback else 4,
+        "checkpoint_timeout_seconds": 3,
+    }
+    unsaved = {"enable_checkpointing": False, "callbacks": f"[tests.training.faults:{callback}]"}
+    process = start_durax("train", *tiny_arguments(tmp_path, **limits, **unsaved), cwd=ROOT)
+    log = process.communicate(timeout=600)[1]
+    assert process.returncode == 42, log
+    assert "no progress" in log and frame in log
+    assert len(events(tmp_path / "default", "run_end")) == 1
 
 
 def test_a_replay_check_changes_nothing_and_catches_a_flipped_bit(tmp_path, monkeypatch):

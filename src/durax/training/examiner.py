@@ -3,8 +3,8 @@
 import time
 from collections.abc import Callable, Mapping
 
-from durax.errors import RetryableError
-from durax.parallel import distributed, hosts
+from durax.errors import DuraxError
+from durax.parallel import hosts
 from durax.training.agreement import Agreement
 from durax.training.hooks import Hooks
 from durax.training.state import RunState
@@ -58,10 +58,10 @@ class Examiner:
         self._watchdog.note("evaluating", awaited)
         try:
             scores = score_weights(state, self._hooks, give_up)
-        except RetryableError as error:
-            if distributed.in_job():  # the others are in the middle of a batch, and can't save
-                raise
-            self._hooks.fail(error)
+        except DuraxError as error:  # a read has failed, and every process has heard
+            if not self._agreement.exchange_now().signal:
+                self._hooks.fail(error)
+                self._agreement.exchange_now()  # to save this step, whose scores a restart makes up
             return {}
         if scores is None:
             return {}

@@ -18,6 +18,7 @@ from durax.training import description
 from durax.training.recipe import Plugins, Recipe, make_recipes
 from durax.training.recorder import Recorder
 from durax.training.state import RunState
+from durax.training.watchdog import Watchdog
 from durax.weights import find_start
 from durax.weights.export import warn_if_not_exportable
 
@@ -48,10 +49,17 @@ def open_run(
     resources.callback(events.close)
     checkpointer = Checkpointer(config, events, lock=lock)
     resources.callback(checkpointer.close)
-    try:
-        state = _open_state(config, devices, plugins, has_evaluators, checkpointer)
-    except Exception as error:
+
+    def record_failure(error: Exception) -> None:
         events.emit("run_end", 0, reason="error", error=str(error), started=started)
+        events.flush()
+
+    watchdog = Watchdog(config, last_words=record_failure)
+    try:
+        with watchdog.watching("loading", "the run's starting point"):
+            state = _open_state(config, devices, plugins, has_evaluators, checkpointer, watchdog)
+    except Exception as error:
+        record_failure(error)
         raise
     recorder = Recorder(state.config)
     resources.callback(recorder.close)
@@ -64,17 +72,20 @@ def _open_state(
     plugins: Plugins,
     has_evaluators: bool,
     checkpointer: Checkpointer,
+    watchdog: Watchdog,
 ) -> RunState:
     saved = checkpointer.saved_config() if config.enable_checkpointing else None
     start = find_start(config, saved)
     hosts.on_leader("metrics file", lambda: _check_metrics_file(config))
     kernels = description.earlier_kernels(config.run_dir) if saved else None
+    watchdog.note("unbounded", "the data and the choice of kernels")
     config, recipes = make_recipes(start.config, devices, plugins, kernels)
     _check_that_scores_exist(config, recipes[0], has_evaluators)
     # The compiler works while the state loads, if it is plain which step will be needed.
     is_finished = storage.path(f"{config.run_dir}/checkpoints/{config.run.steps}").exists()
     if not saved or (len(recipes) == 1 and not is_finished):
         recipes[0].programs.needed()
+    watchdog.note("loading", "the weights")
     state = RunState(config, recipes, checkpointer, start)
     if not state.checkpoint:
         description.keep_settings(config, recipes)

@@ -19,14 +19,15 @@ from durax.config import Config
 from durax.data.batch import Batch, has_loss
 from durax.data.loader import DeviceBatches
 from durax.data.tokenizer import ByteTokenizer, Tokenizer, load_tokenizer
-from durax.errors import InputError
+from durax.errors import DuraxError, InputError, RetryableError
 from durax.model import Params
 from durax.model.user_model import AnyModel
 from durax.parallel import hosts
-from durax.parallel.mesh import batch_shape
+from durax.parallel.mesh import BatchShape, batch_shape
 from durax.parallel.sharding import filled, shard_count, stored_array
 from durax.tasks.packing import PackedRequests
 from durax.tasks.requests import Request, encode_pairs
+from durax.training import signals
 from durax.training.step import batch_template, compile_in_background
 
 logger = logging.getLogger(__name__)
@@ -45,6 +46,33 @@ class TokenScores(NamedTuple):
     log_probability: Any
     counts: Any
     is_not_greedy: Any
+
+
+class _Reader:
+    """Keeps a failed read for later: the other processes need this one in each of their batches."""
+
+    def __init__(self, data: Any, shape: BatchShape, template: Batch) -> None:
+        self._batches = DeviceBatches(data, 0, shape, template.inputs.sharding)
+        self._template = template
+        self._failure: DuraxError | None = None
+
+    def next_or_padding(self) -> Batch:
+        while not self._failure:
+            try:
+                if self._batches.wait(seconds=1):
+                    return next(self._batches)
+                if signals.received():
+                    raise RetryableError("a signal came before the rows to score")
+            except DuraxError as error:
+                self._failure = error
+        return filled(self._template, Batch(0, 0, 0, 0))
+
+    def raise_if_failed(self) -> None:
+        if self._failure:
+            raise self._failure
+
+    def close(self) -> None:
+        self._batches.close()
 
 
 class Scorer:
@@ -119,11 +147,11 @@ class Scorer:
         self, params: Params, data: Any, give_up: Callable[[], bool]
     ) -> Iterator[tuple[np.ndarray, TokenScores]]:
         """Batch by batch, the numbers and the scores of `data`'s `total_rows` rows."""
-        sharding, rows = self._template.inputs.sharding, self.shape.rows
+        rows = self.shape.rows
         unread: list[tuple[np.ndarray, TokenScores]] = []
-        with contextlib.closing(DeviceBatches(data, 0, self.shape, sharding)) as batches:
+        with contextlib.closing(_Reader(data, self.shape, self._template)) as reader:
             for start in range(0, data.total_rows, rows):
-                compiled, batch = self.compilation.result(), next(batches)
+                compiled, batch = self.compilation.result(), reader.next_or_padding()
                 with hosts.on_devices("a batch of the evaluation"):
                     unread.append((np.arange(start, start + rows), compiled(params, batch)))
                     # The devices work on this batch while the host adds up the one before.
@@ -134,6 +162,7 @@ class Scorer:
                     raise GaveUp
         with hosts.on_devices("a batch of the evaluation"):
             finished = jax.device_get(unread)
+        hosts.together("the reads of an evaluation", reader.raise_if_failed)
         yield from finished
 
     @functools.cached_property

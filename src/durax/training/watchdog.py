@@ -1,4 +1,4 @@
-"""Notices when a fit makes no progress. It warns; under the command, it also ends the process."""
+"""Notices when a run makes no progress. It warns; under the command, it also ends the process."""
 
 import contextlib
 import logging
@@ -17,10 +17,11 @@ from durax.parallel import distributed
 
 logger = logging.getLogger(__name__)
 
-Work = Literal["training", "evaluating", "saving", "compiling"]
+Work = Literal["training", "evaluating", "saving", "compiling", "loading", "unbounded"]
+_SLOW: tuple[Work, ...] = "compiling", "loading", "unbounded"
 
 SECONDS_BEFORE_WARNING = 30.0
-_SECONDS_OF_A_LONG_COMPILATION = 600.0
+SECONDS_OF_SLOW_WORK = 600.0
 _TICK = 0.25
 _SECONDS_TO_LEAVE = 20.0
 
@@ -37,30 +38,34 @@ class Watchdog:
     def __init__(
         self,
         config: Config,
-        on_stall: Callable[[float, str], None],
-        last_words: Callable[[RetryableError], None],
+        on_stall: Callable[[float, str], None] = lambda seconds, awaited: None,
+        last_words: Callable[[RetryableError], None] = lambda error: None,
     ) -> None:
         """`last_words` runs before the exit, on this class's thread, and has to end by itself."""
         self._on_stall, self._last_words = on_stall, last_words
         self._timeout = timeout = config.faults.step_timeout_seconds or float("inf")
+        for_storage = config.checkpoint.checkpoint_timeout_seconds
+        for_compiling = max(10 * timeout, SECONDS_OF_SLOW_WORK)
         self._limits: dict[Work, float] = {
             "training": timeout,
             "evaluating": 10 * timeout,
-            "saving": timeout + config.checkpoint.checkpoint_timeout_seconds,
-            "compiling": max(10 * timeout, _SECONDS_OF_A_LONG_COMPILATION),
+            "saving": timeout + for_storage,
+            "compiling": for_compiling,
+            "loading": for_compiling + for_storage,
+            "unbounded": float("inf"),  # tokenizing a corpus or uploading a model may take days
         }
         self._now: tuple[Work, str]
         # Never reset, so that work which always takes long is soon left in peace.
         self._warnings: Counter[Work] = Counter()
 
     def note(self, work: Work, awaited: str) -> None:
-        """The fit has made progress, and now waits for this."""
+        """The run has made progress, and now waits for this."""
         self._now = work, awaited
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
+    def watching(self, work: Work, awaited: str) -> Iterator[None]:
         ended = threading.Event()
-        self.note("training", "the fit to start")
+        self.note(work, awaited)
         thread = threading.Thread(target=self._watch, args=(ended,), name="watchdog", daemon=True)
         thread.start()
         try:
@@ -86,7 +91,7 @@ class Watchdog:
                 self._end_process(seconds, awaited)
 
     def _patience(self, work: Work) -> float:
-        first = _SECONDS_OF_A_LONG_COMPILATION if work == "compiling" else SECONDS_BEFORE_WARNING
+        first = SECONDS_OF_SLOW_WORK if work in _SLOW else SECONDS_BEFORE_WARNING
         return min(first, self._limits[work]) * 2 ** self._warnings[work]
 
     def _end_process(self, seconds: float, awaited: str) -> None:
