@@ -101,7 +101,9 @@ class Run:
     def require_same_as(self, reference: "Run") -> None:
         name = self.folder.name
         require(self._state() == reference._state(), f"{name} has other weights")
-        require(self._losses() == reference._losses(), f"{name} has other losses")
+        pairs = enumerate(zip(self._losses(), reference._losses(), strict=True), 1)
+        unequal = {step: pair for step, pair in pairs if pair[0] != pair[1]}
+        require(not unequal, f"{name} has other losses, by step: {unequal}")
         noticed = [int(path.stem) for path in self.folder.glob("checkpoints/*.corrupt*")]
         problem = f"{noticed} were set aside, but {self._damaged} damaged"
         require(sorted(noticed) == sorted(self._damaged), problem)

@@ -45,6 +45,10 @@ def test_a_metrics_file_that_fails_ends_the_fit_after_a_save(tmp_path, monkeypat
     with tiny_trainer(tmp_path) as trainer, pytest.raises(durax.RetryableError, match="no space"):
         trainer.fit()
     assert saved_steps(trainer.run_dir) == [4]
+    monkeypatch.undo()
+    with tiny_trainer(tmp_path) as trainer:
+        trainer.fit(1)
+    assert list(losses(trainer.run_dir)) == [1, 2, 3, 4, 5]
 
 
 @pytest.mark.slow
@@ -124,13 +128,19 @@ def test_the_library_only_warns_of_a_hang_and_not_between_fits(tmp_path, monkeyp
 @pytest.mark.slow
 def test_the_command_saves_a_hung_run_and_exits_42(tmp_path):
     hang = {"callbacks": "[tests.training.faults:HangsAtStepThree]", "step_timeout_seconds": 4}
-    process = start_durax("train", *tiny_arguments(tmp_path, **hang), cwd=ROOT)
+    evaluation = {"eval_interval": 4, "eval_steps": 1}
+    process = start_durax("train", *tiny_arguments(tmp_path, **hang, **evaluation), cwd=ROOT)
     log = process.communicate(timeout=600)[1]
     assert process.returncode == 42, log
     assert "step_timeout_seconds=4" in log and "in on_step_end" in log
     assert saved_steps(tmp_path / "default") == [4]
-    assert list(losses(tmp_path / "default")) == [1, 2, 3, 4]
+    before = losses(tmp_path / "default")
+    assert list(before) == [1, 2, 3, 4]
     assert events(tmp_path / "default", "stall")
+    # The restart makes up for step 4's evaluation, and writes that step's line again.
+    with tiny_trainer(tmp_path, **evaluation) as trainer:
+        assert "eval/avg_loss" in trainer.fit(0).metrics
+    assert losses(tmp_path / "default") == before
 
 
 @pytest.mark.slow

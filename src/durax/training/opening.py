@@ -63,6 +63,7 @@ def open_run(
         raise
     recorder = Recorder(state.config)
     resources.callback(recorder.close)
+    recorder.write_lines(state.unwritten_lines)
     return OpenRun(lock, events, checkpointer, recorder, state)
 
 

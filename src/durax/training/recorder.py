@@ -1,7 +1,7 @@
 """Turns what a step returns into metrics, and writes them."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +9,7 @@ import numpy as np
 
 from durax.config import Config
 from durax.events import JsonLinesWriter
+from durax.events.json_lines import plain
 from durax.parallel import hosts
 from durax.parallel.accelerators import peak_tflops
 from durax.training.step import TrainStep
@@ -33,6 +34,8 @@ class Recorder:
             self._writers.append(JsonLinesWriter(own))
             if copy and copy != own:
                 self._writers.append(JsonLinesWriter(copy, optional=True))
+        # What the file has refused. A checkpoint keeps these lines, since no restart repeats them.
+        self.unwritten: list[dict[str, Any]] = []
         self._flops_per_token: dict[TrainStep, float] = {}
         self._last_finished = 0.0
         self.seconds_per_step = 0.0  # smoothed
@@ -73,8 +76,14 @@ class Recorder:
         return metrics | ({"perf/mfu": tflops / peak} if peak else {})
 
     def write(self, step: int, finished: float, metrics: Mapping[str, float]) -> None:
-        for writer in self._writers:
-            writer.write({"step": step, "time": finished, **metrics})
+        self.write_lines([plain({"step": step, "time": finished, **metrics})])
+
+    def write_lines(self, lines: Sequence[dict[str, Any]]) -> None:
+        self.unwritten += lines
+        while self.unwritten:
+            for writer in self._writers:
+                writer.write(self.unwritten[0])
+            del self.unwritten[0]
 
     def hurry(self) -> Callable[[], None] | None:
         """Send waiting lines now. A checkpoint waits for them with the returned function."""

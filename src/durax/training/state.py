@@ -98,6 +98,8 @@ class RunState:
     def _take_up(self, progress: Mapping[str, Any]) -> None:
         self.evaluated_step: int = progress["evaluated_step"]
         self.metrics: dict[str, float] = progress.get("metrics", {})
+        self._recorded_step = self.step
+        self.unwritten_lines: list[dict[str, Any]] = progress.get("unwritten_lines", [])
         self.callback_states: dict[str, Any] = progress.get("callbacks", {})
         self.scores = Scores(**progress.get("scores", {}))
         self.loss_watch = LossWatch(**progress.get("loss_watch", {}))
@@ -145,7 +147,11 @@ class RunState:
             self._forget_scores()
 
     def record_step(self, step: int, metrics: Mapping[str, float]) -> None:
-        """Take note of a finished step. Raises `Diverged` if that is what it shows."""
+        """Take note of a finished step, once. Raises `Diverged` if that is what it shows."""
+        if step <= self._recorded_step:
+            return
+        self._recorded_step = step
+        self.record_metrics(metrics)
         self.loss_watch = self.loss_watch.after(self.config, step, metrics)
         self.loss_watch.check(self.config, step, metrics)
         if metrics["learning/nonfinite_streak"] == 1 and hosts.index() == 0:
@@ -181,7 +187,9 @@ class RunState:
         self.metrics = {k: v for k, v in self.metrics.items() if not k.startswith("eval/")}
         self._checkpointer.rank_after(self.step)
 
-    def progress(self, callback_states: Mapping[str, Any]) -> dict[str, Any]:
+    def progress(
+        self, callback_states: Mapping[str, Any], unwritten_lines: Sequence[Any]
+    ) -> dict[str, Any]:
         """What a checkpoint holds besides arrays."""
         segments = self.campaign.timeline.until(self.step).segments
         own, shared = self.recipe.config.values(), self.config.values()
@@ -198,5 +206,6 @@ class RunState:
             "metrics": {
                 name: value for name, value in self.metrics.items() if math.isfinite(value)
             },
+            "unwritten_lines": unwritten_lines,
             "callbacks": callback_states,
         }
