@@ -242,7 +242,8 @@ class Trainer:
             if state == "finished":
                 self._loop.results.show(seconds_left=0.0)  # also if it stopped early
             # Not the loop's watchdog, which would save a state that an error may have left unsound.
-            with Watchdog(self.config).watching("saving", "the callbacks of the fit's end"):
+            watchdog = Watchdog(self.config, self._loop.record_stall)
+            with watchdog.watching("saving", "the callbacks of the fit's end"):
                 self._hooks.call("on_fit_end", self._loop.results.show(state=state, reason=reason))
                 self._recorder.flush()
                 self.events.flush()

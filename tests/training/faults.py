@@ -8,6 +8,8 @@ import durax
 from durax.data.datasets import SyntheticData
 from durax.data.held_out import HeldOut
 from durax.errors import RetryableError
+from durax.events import json_lines
+from durax.kernels.choice import Chooser
 from durax.training import watchdog
 from durax.training.state import RunState
 
@@ -22,6 +24,34 @@ class HangsAtStepThree(durax.Callback):
 
 class HangsAtStep180(HangsAtStepThree):
     step = 180
+
+
+class HangsAloneBeforeAnEvaluation(HangsAtStepThree):
+    def on_step_end(self, trainer, status):
+        if trainer.process_index == 1:
+            super().on_step_end(trainer, status)
+
+
+class HangsAfterAnEvaluation(durax.Callback):
+    def on_eval_end(self, trainer, status):
+        threading.Event().wait()
+
+
+class BlocksOnEveryLog(durax.Callback):
+    suffix = ".jsonl"
+
+    def on_step_end(self, trainer, status, append=json_lines._LocalFile.append):
+        def blocking(file, line):
+            if file._location.endswith(self.suffix):
+                threading.Event().wait()
+            append(file, line)
+
+        if status.step == 3:
+            json_lines._LocalFile.append, watchdog._SECONDS_TO_LEAVE = blocking, 3
+
+
+class BlocksOnItsMetrics(BlocksOnEveryLog):
+    suffix = "metrics.jsonl"
 
 
 class DiesAtTheFatalStep(durax.Callback):
@@ -50,6 +80,12 @@ class HangsWhileLoading(durax.Callback):
     def __init__(self):
         watchdog.SECONDS_OF_SLOW_WORK = 1
         RunState.restore = lambda state: threading.Event().wait()
+
+
+class HangsWhileChoosingKernels(durax.Callback):
+    def __init__(self):
+        watchdog.SECONDS_OF_SLOW_WORK = 1
+        Chooser.attention = lambda *arguments: threading.Event().wait()
 
 
 class HangsAtTheEnd(durax.Callback):

@@ -11,14 +11,18 @@ import durax
 from durax.checkpoint.reading import open_checkpoint
 from durax.data.datasets import FileData, SyntheticData
 from durax.data.held_out import HeldOut
-from durax.events import JsonLinesWriter, read_events
+from durax.events import JsonLinesWriter, cloud_object, read_events
+from durax.events.json_lines import read_json_lines
 from durax.training import watchdog
 from durax.training.divergence import Diverged, LossWatch
 from durax.training.state import RunState
+from tests import gcs
 from tests.data.corpora import write
 from tests.helpers import ROOT, losses, start_durax, start_job, tiny_arguments, tiny_config
 from tests.trainers import AtStep, assert_same, saved_steps, tiny_trainer
 from tests.training.faults import unreadable_from
+
+gcs_bucket = gcs.gcs_bucket
 
 
 def events(run_dir, kind):
@@ -146,11 +150,15 @@ def test_the_command_saves_a_hung_run_and_exits_42(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("callback", "frame"),
-    [("HangsWhileLoading", "in open_run"), ("HangsAtTheEnd", "in on_fit_end")],
+    [
+        ("HangsWhileLoading", "in open_run"),
+        ("HangsWhileChoosingKernels", "in programs_of"),
+        ("HangsAtTheEnd", "in on_fit_end"),
+    ],
 )
 def test_a_hang_before_or_after_the_steps_exits_42_too(tmp_path, callback, frame):
     limits = {
-        "step_timeout_seconds": 0.2 if "Loading" in callback else 4,
+        "step_timeout_seconds": 0.2 if "While" in callback else 4,
         "checkpoint_timeout_seconds": 3,
     }
     unsaved = {"enable_checkpointing": False, "callbacks": f"[tests.training.faults:{callback}]"}
@@ -159,6 +167,57 @@ def test_a_hang_before_or_after_the_steps_exits_42_too(tmp_path, callback, frame
     assert process.returncode == 42, log
     assert "no progress" in log and frame in log
     assert len(events(tmp_path / "default", "run_end")) == 1
+    assert events(tmp_path / "default", "stall")
+
+
+def hang(folder, callback, start=start_durax, **settings):
+    settings |= {"step_timeout_seconds": 4, "callbacks": f"[tests.training.faults:{callback}]"}
+    started = start("train", *tiny_arguments(folder, **settings), cwd=ROOT)
+    for process in started if isinstance(started, list) else [started]:
+        log = process.communicate(timeout=600)[1]
+        assert process.returncode == 42, log
+
+
+@pytest.mark.slow
+def test_a_dead_mount_does_not_hold_up_the_exit(tmp_path):
+    hang(tmp_path, "BlocksOnEveryLog", checkpoint_timeout_seconds=1)
+
+
+@pytest.mark.slow
+def test_a_blocked_metrics_file_costs_neither_a_step_nor_a_line(tmp_path):
+    hang(tmp_path, "BlocksOnItsMetrics", checkpoint_timeout_seconds=10)
+    with tiny_trainer(tmp_path) as trainer:
+        assert trainer.step == 4
+    assert list(losses(tmp_path / "default")) == [1, 2, 3, 4]
+
+
+@pytest.mark.slow
+def test_a_hung_runs_last_save_keeps_its_rank(tmp_path):
+    hang(tmp_path, "HangsAfterAnEvaluation", eval_interval=3, eval_steps=1, checkpoint_keep_best=1)
+    with tiny_trainer(tmp_path) as trainer:
+        assert "best" in trainer.status.checkpoint.reasons
+
+
+@pytest.mark.slow
+def test_a_process_with_a_longer_limit_joins_the_last_save_of_a_hung_one(tmp_path):
+    hang(tmp_path, "HangsAloneBeforeAnEvaluation", start_job, eval_interval=3, eval_steps=1)
+    assert saved_steps(tmp_path / "default") == [3]
+
+
+def test_a_local_save_keeps_the_lines_that_a_bucket_has_not_taken(
+    tmp_path, gcs_bucket, monkeypatch
+):
+    tiers = {"local_checkpoint_directory": tmp_path, "local_checkpoint_period": 2}
+    with monkeypatch.context() as patch:
+        patch.setattr(cloud_object, "FLUSH_SECONDS", 0.1)
+        gcs.emulator().fault = lambda request: "refuse" * ("metrics" in request.path)
+        with pytest.raises(durax.RetryableError), tiny_trainer(gcs_bucket, **tiers) as trainer:
+            trainer.fit(2)
+    gcs.emulator().fault = lambda request: None
+    with tiny_trainer(gcs_bucket, **tiers) as trainer:
+        trainer.fit(1)
+    lines = read_json_lines(f"{trainer.run_dir}/metrics.jsonl")
+    assert {line["step"] for line in lines} == {1, 2, 3}
 
 
 def test_a_replay_check_changes_nothing_and_catches_a_flipped_bit(tmp_path, monkeypatch):

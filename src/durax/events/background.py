@@ -79,6 +79,10 @@ class BackgroundQueue(Generic[Item]):
             self._warn(f"is {self._capacity:,} records behind, so new ones are dropped")
         return accepted
 
+    def waiting(self) -> list[Item]:
+        with self._changed:
+            return list(self._items)
+
     def hurry(self) -> Callable[[float], None]:
         """Send what is here now, without waiting out the interval.
 

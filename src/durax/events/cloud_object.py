@@ -44,6 +44,9 @@ class CloudObject:
     def append(self, line: bytes) -> None:
         self._require(self._queue.put(line))
 
+    def waiting(self) -> list[bytes]:
+        return self._queue.waiting()
+
     def hurry(self) -> Callable[[], None]:
         wait = self._queue.hurry()
         return lambda: wait(FLUSH_SECONDS)

@@ -40,6 +40,11 @@ class JsonLinesWriter:
         """
         return self._file.hurry()
 
+    def on_their_way(self) -> list[dict[str, Any]]:
+        """The records that a bucket has not confirmed yet."""
+        lines = self._file.waiting() if isinstance(self._file, CloudObject) else []
+        return [json.loads(line) for line in lines]
+
     def flush(self) -> None:
         with self._writing():
             self._file.flush()

@@ -114,6 +114,26 @@ def await_key(key: str) -> Any:
     return _ask(lambda client: client.blocking_key_value_get(key, _FOR_EVER_MILLISECONDS))
 
 
+def announce(key: str) -> None:
+    """Tell every process, whatever it is doing. Several may say the same."""
+    if client := job_state().client:
+        with contextlib.suppress(jax.errors.JaxRuntimeError):  # process 0 may be gone
+            client.key_value_set(key, "true", allow_overwrite=True)
+
+
+def when_announced(key: str) -> threading.Event:
+    heard = threading.Event()
+
+    def listen() -> None:
+        with contextlib.suppress(RetryableError):
+            await_key(key)
+            heard.set()
+
+    if job_state().client:
+        threading.Thread(target=listen, name=f"listening for {key}", daemon=True).start()
+    return heard
+
+
 def _peek(key: str) -> Any:
     """The JSON value under `key`; KeyError if there is none yet."""
     return _ask(lambda client: client.key_value_try_get(key))

@@ -34,7 +34,7 @@ class Loop:
         self._is_stop_requested = is_stop_requested
         self._agreement = Agreement(run.state.recipe.mesh, self._own_votes)
         self._saver = Saver(run.state, run.checkpointer, run.recorder, hooks.state_dict)
-        self.watchdog = Watchdog(run.state.config, self._record_stall, self._save_before_exit)
+        self.watchdog = Watchdog(run.state.config, self.record_stall, self._save_before_exit)
         self._examiner = Examiner(run.state, hooks, self._agreement, self.watchdog)
         self.results = Results(
             run.state, run.recorder, hooks, self._examiner, self._saver, self.watchdog
@@ -170,12 +170,12 @@ class Loop:
         self.results.start_afresh()
         self._aim()
 
-    def _record_stall(self, seconds: float, awaited: str) -> None:
+    def record_stall(self, seconds: float, awaited: str) -> None:
         self._run.events.emit(
             "stall", self.results.status.step, seconds=seconds, waiting_for=awaited
         )
 
     def _save_before_exit(self, error: DuraxError) -> None:
-        rescue.save_if_possible(self._state, self._saver, self._run.recorder, self.results.unread)
+        rescue.save_if_possible(self.results)
         self._run.events.emit("run_end", self._state.step, reason="error", error=str(error))
         self._run.events.flush()

@@ -54,7 +54,10 @@ def open_run(
         events.emit("run_end", 0, reason="error", error=str(error), started=started)
         events.flush()
 
-    watchdog = Watchdog(config, last_words=record_failure)
+    def record_stall(seconds: float, awaited: str) -> None:
+        events.emit("stall", 0, seconds=seconds, waiting_for=awaited)
+
+    watchdog = Watchdog(config, record_stall, record_failure)
     try:
         with watchdog.watching("loading", "the run's starting point"):
             state = _open_state(config, devices, plugins, has_evaluators, checkpointer, watchdog)
@@ -79,8 +82,7 @@ def _open_state(
     start = find_start(config, saved)
     hosts.on_leader("metrics file", lambda: _check_metrics_file(config))
     kernels = description.earlier_kernels(config.run_dir) if saved else None
-    watchdog.note("unbounded", "the data and the choice of kernels")
-    config, recipes = make_recipes(start.config, devices, plugins, kernels)
+    config, recipes = make_recipes(start.config, devices, plugins, kernels, watchdog.note)
     _check_that_scores_exist(config, recipes[0], has_evaluators)
     # The compiler works while the state loads, if it is plain which step will be needed.
     is_finished = storage.path(f"{config.run_dir}/checkpoints/{config.run.steps}").exists()

@@ -19,6 +19,7 @@ from durax.parallel.mesh import create_mesh
 from durax.training.campaign import Span
 from durax.training.evaluation import Evaluator, load_evaluator
 from durax.training.step import TrainStep, compile_in_background
+from durax.training.watchdog import Work
 
 
 class Plugins(NamedTuple):
@@ -95,6 +96,7 @@ def make_recipes(
     devices: Sequence[Any] | None = None,
     plugins: Plugins | None = None,
     earlier_kernels: Mapping[str, Any] | None = None,
+    note: Callable[[Work, str], None] = lambda work, awaited: None,
 ) -> tuple[Config, list[Recipe]]:
     """The resolved config, and each phase's recipe. It prepares all data and allocates nothing."""
     plugins = plugins or Plugins()
@@ -102,10 +104,13 @@ def make_recipes(
     meshes = [
         _mesh(phase, devices) for phase in phases
     ]  # mistakes here shouldn't wait for the data
+    note("unbounded", "the data")
     datasets = load_data_of_phases(phases, plugins.data)
     config = with_vocabulary(config, datasets[0].vocab_size)
     phases = read_phases(config)
+    note("compiling", "the choice of kernels")
     programs = programs_of(phases, meshes[0], plugins, earlier_kernels)
+    note("unbounded", "the held-out data")
 
     # The batch doesn't change a score, so the last of several alike phases evaluates for all.
     evaluators: list[Evaluator | None] = [None] * len(phases)

@@ -28,14 +28,14 @@ class Dispatched(NamedTuple):
 class Recorder:
     def __init__(self, config: Config) -> None:
         self._stated_peak = config.run.peak_tflops_per_device
+        self._has_local_tier = bool(config.checkpoint.local_checkpoint_directory)
         self._writers: list[JsonLinesWriter] = []
         if hosts.index() == 0:
             own, copy = f"{config.run_dir}/metrics.jsonl", config.run.metrics_file
             self._writers.append(JsonLinesWriter(own))
             if copy and copy != own:
                 self._writers.append(JsonLinesWriter(copy, optional=True))
-        # What the file has refused. A checkpoint keeps these lines, since no restart repeats them.
-        self.unwritten: list[dict[str, Any]] = []
+        self._unwritten: list[dict[str, Any]] = []
         self._flops_per_token: dict[TrainStep, float] = {}
         self._last_finished = 0.0
         self.seconds_per_step = 0.0  # smoothed
@@ -76,14 +76,24 @@ class Recorder:
         return metrics | ({"perf/mfu": tflops / peak} if peak else {})
 
     def write(self, step: int, finished: float, metrics: Mapping[str, float]) -> None:
-        self.write_lines([plain({"step": step, "time": finished, **metrics})])
+        self.keep(step, finished, metrics)
+        self.write_lines([])
+
+    def keep(self, step: int, finished: float, metrics: Mapping[str, float]) -> None:
+        self._unwritten.append(plain({"step": step, "time": finished, **metrics}))
 
     def write_lines(self, lines: Sequence[dict[str, Any]]) -> None:
-        self.unwritten += lines
-        while self.unwritten:
+        self._unwritten += lines
+        while self._unwritten:
             for writer in self._writers:
-                writer.write(self.unwritten[0])
-            del self.unwritten[0]
+                writer.write(self._unwritten[0])
+            del self._unwritten[0]
+
+    def not_yet_stored(self) -> list[dict[str, Any]]:
+        """A checkpoint keeps these lines, since no restart computes them again."""
+        # A local checkpoint is committed even while the bucket is away.
+        is_exposed = self._writers and self._has_local_tier
+        return (self._writers[0].on_their_way() if is_exposed else []) + self._unwritten
 
     def hurry(self) -> Callable[[], None] | None:
         """Send waiting lines now. A checkpoint waits for them with the returned function."""

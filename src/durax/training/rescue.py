@@ -4,27 +4,22 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Sequence
 
 import jax
 
 from durax.errors import DuraxError
 from durax.parallel import hosts
 from durax.training.divergence import Diverged
-from durax.training.recorder import Dispatched, Recorder
-from durax.training.saver import Saver
-from durax.training.state import RunState
+from durax.training.results import Results
 
 logger = logging.getLogger(__name__)
 
 _SECONDS_TO_ANSWER = 10.0
 
 
-def save_if_possible(
-    state: RunState, saver: Saver, recorder: Recorder, unwritten: Sequence[Dispatched]
-) -> None:
+def save_if_possible(results: Results) -> None:
     """For the moment before the process ends: the hung thread never gets the state back."""
-    answered, is_possible = threading.Event(), threading.Event()
+    state, answered, is_possible = results.state, threading.Event(), threading.Event()
 
     def rescue() -> None:
         is_whole = state.lock.acquire(timeout=1) and bool(jax.block_until_ready(state.arrays))
@@ -34,7 +29,7 @@ def save_if_possible(
         answered.set()
         if is_possible.is_set():
             with contextlib.suppress(Diverged, DuraxError):
-                _save(state, saver, recorder, unwritten)
+                _save(results)
 
     # Any of it may hang as well.
     thread = threading.Thread(target=rescue, name="last save", daemon=True)
@@ -43,15 +38,17 @@ def save_if_possible(
         thread.join(state.config.checkpoint.checkpoint_timeout_seconds)
 
 
-def _save(
-    state: RunState, saver: Saver, recorder: Recorder, unwritten: Sequence[Dispatched]
-) -> None:
-    line: dict[str, float] = {}
-    for dispatched in list(unwritten):
-        line = recorder.read(dispatched)[0] | state.campaign.data_metrics(dispatched.step)
-        recorder.write(dispatched.step, time.time(), line)
-        state.record_step(dispatched.step, line)
-    if due := saver.due(lambda: (0, 0), {}, ending="error"):
-        saver.save(due, line, is_last=True)
+def _save(results: Results) -> None:
+    state, recorder, saver = results.state, results.recorder, results.saver
+    measured = results.measured
+    for dispatched in list(results.unread):
+        measured, of_layers = recorder.read(dispatched)
+        measured |= state.campaign.data_metrics(dispatched.step)
+        # Written after the save, since the file may be what hangs.
+        recorder.keep(dispatched.step, time.time(), measured | of_layers)
+        state.record_step(dispatched.step, measured)
+    if due := saver.due(lambda: (0, 0), measured, ending="error"):
+        saver.save(due, measured, is_last=True)
     for info in saver.committed(wait=True):
         logger.info("saved step %d in %s", info.step, info.path)
+    recorder.write_lines([])

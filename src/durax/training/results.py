@@ -67,6 +67,7 @@ class Results:
             self.saver.note_step(step, line)
             scores = self._evaluate(line) if self.examiner.is_due(step) else {}
             line |= scores
+            self.measured = line if step == state.step else {}
         finally:
             self.unread.popleft()
             with hooks.failing_after_a_save():
@@ -75,7 +76,6 @@ class Results:
             hooks.call("on_eval_end", self._publish(scores))
         if int(self.status.epoch) > epochs_before:
             hooks.call("on_epoch_end", self.status)
-        self.measured = line if step == state.step else {}
 
     def make_up_for_evaluation(self) -> None:
         """Evaluate now if a signal or a fault cut this step's evaluation short."""

@@ -74,7 +74,7 @@ class Saver:
         kept = ("learning/loss", state.config.evaluation.monitor_metric)
         metrics = {k: v for k, v in measured.items() if k in kept or k.startswith("eval/")}
         with state.lock:
-            progress = state.progress(self._callback_states(), self._recorder.unwritten)
+            progress = state.progress(self._callback_states(), self._recorder.not_yet_stored())
             arguments = state.step, state.arrays, progress, reasons, metrics, state.config
             self._checkpointer.save(*arguments, before_commit=self._recorder.hurry())
             if due != [LOCAL]:

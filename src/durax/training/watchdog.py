@@ -1,6 +1,7 @@
 """Notices when a run makes no progress. It warns; under the command, it also ends the process."""
 
 import contextlib
+import functools
 import logging
 import os
 import sys
@@ -13,7 +14,7 @@ from typing import Literal
 
 from durax.config import Config
 from durax.errors import RetryableError
-from durax.parallel import distributed
+from durax.parallel import distributed, hosts
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +24,9 @@ _SLOW: tuple[Work, ...] = "compiling", "loading", "unbounded"
 SECONDS_BEFORE_WARNING = 30.0
 SECONDS_OF_SLOW_WORK = 600.0
 _TICK = 0.25
+_SECONDS_TO_WRITE = 2.0
 _SECONDS_TO_LEAVE = 20.0
+_HAS_HUNG = "durax/has_hung"
 
 _may_end_process = False
 
@@ -41,10 +44,10 @@ class Watchdog:
         on_stall: Callable[[float, str], None] = lambda seconds, awaited: None,
         last_words: Callable[[RetryableError], None] = lambda error: None,
     ) -> None:
-        """`last_words` runs before the exit, on this class's thread, and has to end by itself."""
+        """`last_words` runs before the exit, for about `checkpoint_timeout_seconds` at most."""
         self._on_stall, self._last_words = on_stall, last_words
         self._timeout = timeout = config.faults.step_timeout_seconds or float("inf")
-        for_storage = config.checkpoint.checkpoint_timeout_seconds
+        self._for_storage = for_storage = config.checkpoint.checkpoint_timeout_seconds
         for_compiling = max(10 * timeout, SECONDS_OF_SLOW_WORK)
         self._limits: dict[Work, float] = {
             "training": timeout,
@@ -80,13 +83,11 @@ class Watchdog:
             passed, last_tick = min(time.monotonic() - last_tick, 8 * _TICK), time.monotonic()
             seconds = seconds + passed if self._now is watched else 0.0
             work, awaited = watched = self._now
-            is_over = _may_end_process and seconds > self._limits[work]
+            # A last save needs every process, whatever limit each has for its own work.
+            is_over = _may_end_process and (seconds > self._limits[work] or _a_peer_hung().is_set())
             if is_over or seconds > self._patience(work):
                 self._warnings[work] += 1
-                logger.warning(
-                    "no progress for %.0f s, waiting for %s.\n%s", seconds, awaited, _stacks()
-                )
-                self._on_stall(seconds, awaited)
+                _within(_SECONDS_TO_WRITE, self._warn, seconds, awaited)
             if is_over:
                 self._end_process(seconds, awaited)
 
@@ -94,17 +95,32 @@ class Watchdog:
         first = SECONDS_OF_SLOW_WORK if work in _SLOW else SECONDS_BEFORE_WARNING
         return min(first, self._limits[work]) * 2 ** self._warnings[work]
 
+    def _warn(self, seconds: float, awaited: str) -> None:
+        logger.warning("no progress for %.0f s, waiting for %s.\n%s", seconds, awaited, _stacks())
+        self._on_stall(seconds, awaited)
+
     def _end_process(self, seconds: float, awaited: str) -> None:
         error = RetryableError(
             f"no progress for {seconds:.0f} s while waiting for {awaited}, with "
             f"step_timeout_seconds={self._timeout:g}. The same command resumes the run."
         )
-        try:
-            self._last_words(error)
-            print(f"durax: {error}", file=sys.stderr, flush=True)
-        finally:
-            threading.Timer(_SECONDS_TO_LEAVE, os._exit, [error.exit_code]).start()
-            distributed.exit_process(error.exit_code)
+        _within(_SECONDS_TO_WRITE, hosts.announce, _HAS_HUNG)
+        _within(self._for_storage + _SECONDS_TO_LEAVE, self._last_words, error)
+        threading.Timer(_SECONDS_TO_LEAVE, os._exit, [error.exit_code]).start()
+        print(f"durax: {error}", file=sys.stderr, flush=True)
+        distributed.exit_process(error.exit_code)
+
+
+@functools.cache
+def _a_peer_hung() -> threading.Event:
+    return hosts.when_announced(_HAS_HUNG)
+
+
+def _within(seconds: float, work: Callable[..., None], *arguments: object) -> None:
+    """What holds the run up, such as a dead mount, may hold up any write as well."""
+    thread = threading.Thread(target=work, args=arguments, name="watchdog", daemon=True)
+    thread.start()
+    thread.join(seconds)
 
 
 def _stacks() -> str:
@@ -112,5 +128,5 @@ def _stacks() -> str:
     return "".join(
         f"Thread {names.get(ident, ident)}:\n{''.join(traceback.format_stack(frame))}"
         for ident, frame in sys._current_frames().items()
-        if ident != threading.get_ident()
+        if names.get(ident) != "watchdog"
     )
