@@ -9,13 +9,14 @@ import argparse
 import collections
 import os
 import statistics
+import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from trainers import Settings, durax, run_alone, run_process, script
+from trainers import Settings, durax, kernels_of, run_alone, run_process, script
 from turns import Command
 
 from durax.config import load_config
@@ -45,6 +46,8 @@ WORKLOADS: dict[str, Settings] = {
     },
 }
 SHARED = {"hardware": "gpu", "dtype": "bfloat16", "eval_interval": -1, "steps": 40}
+# Python's library, cut between its definitions, has documents about as long as web text's.
+DEFAULT_TEXT = {"document_separator": r"\n\n\n"}
 # Each workload keeps its kind of layers, at a size that a CPU can try.
 TOY = {
     "hardware": "cpu",
@@ -81,14 +84,15 @@ def contestants(settings: Settings, torch_python: Any) -> dict[str, Command]:
 def compare(settings: Settings, torch_python: Any) -> Iterator[str]:
     config, seconds = load_config(**settings), {}
     tokens = config.per_device_batch_size * config.max_target_length
-    yield f"{'':<22}{'Tokens a second':>16}{'MFU':>8}{'Over PyTorch':>14}{'Over Durax':>12}"
+    yield f"{'Tokens a second':>38}{'MFU':>8}{'Over PyTorch':>14}{'Over Durax':>12}  Ran with"
     for name, command in contestants(settings, torch_python).items():
         try:
-            lines = run_alone(command).metrics[WARM_UP_STEPS:]
+            run = run_alone(command)
         except SystemExit as failure:  # the others' figures are still worth their time
             print(failure, file=sys.stderr)
             yield f"{name:<22}{'failed':>16}"
             continue
+        lines = run.metrics[WARM_UP_STEPS:]
         seconds[name] = statistics.median(line["perf/step_time_seconds"] for line in lines)
         shares = [line["perf/mfu"] for line in lines if "perf/mfu" in line]
         mfu = f"{statistics.median(shares):.1%}" if shares else ""
@@ -97,7 +101,7 @@ def compare(settings: Settings, torch_python: Any) -> Iterator[str]:
             for other in ("PyTorch", "Durax")
         )
         rate = tokens / seconds[name]
-        yield f"{name:<22}{rate:>16,.0f}{mfu:>8}{over_pytorch:>14}{over_durax:>12}"
+        yield f"{name:<22}{rate:>16,.0f}{mfu:>8}{over_pytorch:>14}{over_durax:>12}  {run.kernels}"
 
 
 def profile(settings: Settings) -> Iterator[str]:
@@ -107,7 +111,7 @@ def profile(settings: Settings) -> Iterator[str]:
     traced = {"skip_first_n_steps_for_profiler": WARM_UP_STEPS, "profiler_steps": PROFILED_STEPS}
     with tempfile.TemporaryDirectory() as folder:
         run_process(durax(settings | traced | {"profiler": "xplane"})(Path(folder)))
-        yield " ".join(Path(folder, "run/kernels.json").read_text().split())
+        yield kernels_of(Path(folder))
         trace = ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
 
     # A GPU's streams hold its kernels. A CPU has only the host's threads, among which XLA's run.
@@ -142,18 +146,29 @@ def main() -> int:
 
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     describe = "import jax; print(jax.devices()[0].device_kind, 'with jax', jax.__version__)"
+    needs = "import torch" + ("" if options.toy else "; assert torch.cuda.is_available()")
+    if subprocess.run([torch_python, "-c", needs], capture_output=True).returncode:
+        parser.error(
+            f"{torch_python} has no PyTorch for this GPU. "
+            "Run `benchmarks/peers/install.sh FOLDER pytorch`, and give --peers FOLDER"
+        )
     hardware = run_process([sys.executable, "-c", describe])[0].strip()
     options.profiles.mkdir(parents=True, exist_ok=True)
     has_failed = False
     for name in names:
-        settings = SHARED | WORKLOADS[name] | (TOY if options.toy else {}) | overrides
+        text = {} if "train_files" in overrides else DEFAULT_TEXT
+        settings = SHARED | text | WORKLOADS[name] | (TOY if options.toy else {}) | overrides
         print(f"\n{name} on {hardware}")
         for line in compare(settings, torch_python):
             print(line, flush=True)
             has_failed |= line.endswith("failed")
         file = options.profiles / f"{name}.txt"
-        file.write_text("\n".join(profile(settings)) + "\n")
-        print(f"The kernel profile is in {file}")
+        try:
+            file.write_text("\n".join(profile(settings)) + "\n")
+            print(f"The kernel profile is in {file}")
+        except SystemExit as failure:
+            print(failure, file=sys.stderr)
+            has_failed = True
     return int(has_failed)
 
 

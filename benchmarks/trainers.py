@@ -35,6 +35,7 @@ class Measured:
     metrics: list[dict[str, Any]]
     peak_gb: float
     seconds_to_last_metrics: float  # from the start of the process
+    kernels: str
 
 
 def workload(width: int, mlp: int, vocab: int, length: int, rows: int) -> dict[str, Any]:
@@ -73,7 +74,15 @@ def run_alone(command: Command) -> Measured:
         metrics, started = Path(folder, "metrics.jsonl"), time.time()
         _, peak = run_process(command(Path(folder)))
         lines = [json.loads(line) for line in metrics.read_text().splitlines()]
-        return Measured(lines, peak, metrics.stat().st_mtime - started)
+        return Measured(lines, peak, metrics.stat().st_mtime - started, kernels_of(Path(folder)))
+
+
+def kernels_of(folder: Path) -> str:
+    """What a Durax run chose; nothing for a peer."""
+    file = folder / "run/kernels.json"
+    phases = json.loads(file.read_text())["phases"].values() if file.exists() else []
+    names = "attention", "grouped_matmul", "remat_policy"
+    return " ".join(f"{name}={chosen[name]}" for chosen in phases for name in names if chosen[name])
 
 
 def durax(settings: Settings, config: str = "base.yml") -> Command:

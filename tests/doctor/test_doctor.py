@@ -10,7 +10,7 @@ import pytest
 from durax.checkpoint.files import Disk
 from durax.cli import doctor
 from durax.doctor import hardware, kernels, output
-from durax.kernels import blockwise_attention
+from durax.kernels import blockwise_attention, self_check
 from durax.parallel import accelerators
 from durax.parallel.mesh import create_mesh
 from tests.helpers import start_job, tiny_arguments, tiny_config
@@ -62,6 +62,13 @@ def test_a_wrong_kernel_is_named(tmp_path, monkeypatch):
         "kernel: embedding and loss": True,
         "kernel: fp8 product": True,
     }
+
+
+def test_a_kernel_that_only_needs_too_much_memory_is_no_fault_of_the_machine(tmp_path, monkeypatch):
+    too_large = f"needs 99.0 GB {self_check.TOO_LARGE}"
+    monkeypatch.setattr(self_check, "find_fault", lambda *arguments: too_large)
+    check = next(kernels.against_references(tiny_config(tmp_path), two_devices(tmp_path)))
+    assert check.ok and check.detail == f"not for this run: it {too_large}"
 
 
 @pytest.mark.parametrize("fault", ["is slow", "gives wrong products"])

@@ -173,17 +173,22 @@ def test_a_run_stops_when_no_kernel_is_right(monkeypatch, tmp_path):
 
 
 def test_cudnn_is_passed_over_for_a_workspace_that_is_too_large(monkeypatch, tmp_path):
-    # The reference holds every score, as cuDNN's workspace may.
-    monkeypatch.setattr("durax.kernels.cudnn_attention.cudnn_packed_attention", right)
+    def holding_every_score(query, key, value, segment_ids, **options):
+        """But only during each pass, as cuDNN's workspace may."""
+        return jax.checkpoint(lambda *x: right(*x, segment_ids, **options))(query, key, value)
+
+    monkeypatch.setattr("durax.kernels.cudnn_attention.cudnn_packed_attention", holding_every_score)
     monkeypatch.setattr(self_check, "memory_bytes", lambda device: 80e9)
 
-    def fault(length):
+    def fault(length, kernel="cudnn_packed"):
         config = tiny_config(tmp_path, dataset_type="files", max_target_length=length)
         job = jobs.AttentionJob.of(config, absent(CPU).shape, "float32")
-        return self_check.find_fault(job, "cudnn_packed", jax.devices()[0], {})
+        return self_check.find_fault(job, kernel, jax.devices()[0], {})
 
     assert fault(1024) is None
-    assert "GB of workspace" in fault(16384)
+    whole, by_head = (fault(32768, kernel).split() for kernel in ("cudnn_packed", "cudnn_by_head"))
+    assert whole[2:5] == ["GB", "of", "workspace"]
+    assert float(by_head[1]) < 0.6 * float(whole[1])  # there are two key-value heads
 
 
 ONE_WRONG_HOST = """

@@ -1,4 +1,4 @@
-"""All the checks, the cheapest first."""
+"""All the checks, in the order of their report."""
 
 from collections.abc import Iterator
 
@@ -22,7 +22,9 @@ def examine(config: Config) -> Iterator[Check]:
     yield software.versions()
     yield hardware.devices(config.run.hardware, mesh)
     yield from kernels.against_references(phases[0].config, mesh)
+    # Measured now, since a device's peak memory would include the next checks' large arrays.
+    steps = list(step.real_steps(phases, mesh))
     yield hardware.matrix_rates(mesh)
     yield from hardware.collectives(mesh)
     yield output.write_and_read(config.run.base_output_directory)
-    yield from step.real_steps(phases, mesh)
+    yield from steps

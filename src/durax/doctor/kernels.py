@@ -43,8 +43,12 @@ def against_references(config: Config, mesh: Mesh) -> Iterator[Check]:
         name = f"kernel: {job.title.lower()}, {kernel}"
         if obstacle := job.obstacle(kernel, mesh.devices.flat[0]):
             yield Check(name, True, f"not for this run: it {obstacle}")
+            continue
+        fault = self_check.find_fault(job, kernel, device, options)
+        if fault and fault.endswith(self_check.TOO_LARGE):  # the machine is sound
+            yield agreed(name, None, f"not for this run: it {fault}")
         else:
-            yield agreed(name, self_check.find_fault(job, kernel, device, options), _AGREES)
+            yield agreed(name, fault, _AGREES)
 
     trials = {"embedding and loss": _loss_trial(dtype)}
     if asked.quantization:

@@ -27,7 +27,7 @@ from durax.parallel.accelerators import memory_bytes
 _VERDICT_VERSION = 1
 # Of a device's memory. Some of cuDNN's repeatable backward passes need the square of the length.
 _LARGEST_WORKSPACE_SHARE = 1 / 8
-_RAISED = "fails with"
+_RAISED, TOO_LARGE = "fails with", "of workspace at this size"
 _verdicts: dict[str, str | None] = {}
 
 
@@ -133,7 +133,7 @@ def _excess_workspace(
     sizes: Any = lowered.compile().memory_analysis()
     memory = memory_bytes(device)
     if memory and sizes.temp_size_in_bytes > _LARGEST_WORKSPACE_SHARE * memory:
-        return f"needs {sizes.temp_size_in_bytes / 1e9:.1f} GB of workspace at this size"
+        return f"needs {sizes.temp_size_in_bytes / 1e9:.1f} GB {TOO_LARGE}"
     return None
 
 
