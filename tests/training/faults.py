@@ -54,6 +54,20 @@ class BlocksOnItsMetrics(BlocksOnEveryLog):
     suffix = "metrics.jsonl"
 
 
+class ExitsBadlyIfAThreadStillListens(durax.Callback):
+    """Such a thread crashes only now and then, so this looks for the thread itself."""
+
+    def on_fit_end(self, trainer, status):
+        import jax
+
+        def listeners():
+            return [thread for thread in threading.enumerate() if "listening" in thread.name]
+
+        assert len(listeners()) == 2
+        shutdown = jax.distributed.shutdown
+        jax.distributed.shutdown = lambda: os._exit(99) if listeners() else shutdown()
+
+
 class DiesAtTheFatalStep(durax.Callback):
     def on_step_end(self, trainer, status):
         if status.step >= float(os.environ["FATAL_STEP"]):

@@ -204,6 +204,14 @@ def test_a_process_with_a_longer_limit_joins_the_last_save_of_a_hung_one(tmp_pat
     assert saved_steps(tmp_path / "default") == [3]
 
 
+@pytest.mark.slow
+def test_a_job_ends_with_no_thread_waiting_for_the_coordinator(tmp_path):
+    callbacks = "[tests.training.faults:ExitsBadlyIfAThreadStillListens]"
+    job = start_job("train", *tiny_arguments(tmp_path, steps=1, callbacks=callbacks), cwd=ROOT)
+    logs = [process.communicate(timeout=600)[1] for process in job]
+    assert [process.returncode for process in job] == [0, 0], logs
+
+
 def test_a_local_save_keeps_the_lines_that_a_bucket_has_not_taken(
     tmp_path, gcs_bucket, monkeypatch
 ):

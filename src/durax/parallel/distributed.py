@@ -3,13 +3,11 @@
 import contextlib
 import ctypes
 import ipaddress
-import json
 import logging
 import os
 import re
 import signal
 import sys
-import threading
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from durax.errors import ConfigError, DuraxError, InputError, RetryableError
@@ -125,7 +123,9 @@ def _join(config: "RunConfig") -> None:
     except RuntimeError as error:
         raise RetryableError(f"could not join the job: {error}") from error
     if _owns_process:
-        threading.Thread(target=_follow_first_failure, name="peers", daemon=True).start()
+        from durax.parallel import hosts
+
+        hosts.listen(hosts.FIRST_DEPARTURE, _follow_first_failure)
 
 
 def job_from_environment(config: "RunConfig") -> dict[str, Any] | None:
@@ -188,15 +188,11 @@ def _keep_stdout_for_results() -> None:
     os.dup2(2, 1)
 
 
-def _follow_first_failure() -> None:
-    from durax.parallel import hosts
-
+def _follow_first_failure(departure: dict[str, int]) -> None:
     global _exit_code_on_abort
-    with contextlib.suppress(RetryableError):
-        code = hosts.await_key(hosts.FIRST_DEPARTURE)["code"]
-        is_final = code in (DuraxError.exit_code, InputError.exit_code)
-        if is_final and _exit_code_on_abort == RetryableError.exit_code:
-            _exit_code_on_abort = code
+    is_final = departure["code"] in (DuraxError.exit_code, InputError.exit_code)
+    if is_final and _exit_code_on_abort == RetryableError.exit_code:
+        _exit_code_on_abort = departure["code"]
 
 
 def _leave(code: int) -> None:
@@ -206,10 +202,9 @@ def _leave(code: int) -> None:
 
     client = jax_internals.job_state().client
     assert client is not None
-    with contextlib.suppress(RuntimeError):  # another process was first
-        departure = {"rank": hosts.index(), "code": code}
-        client.key_value_set(hosts.FIRST_DEPARTURE, json.dumps(departure))
+    hosts.announce(hosts.FIRST_DEPARTURE, {"rank": hosts.index(), "code": code})
     # After a success, process 0 may still be uploading. After a failure, the others may be stuck.
     patience = _SECONDS_FOR_PEERS_TO_STOP if code > 128 else _SECONDS_FOR_PEERS_TO_FAIL
     client.wait_at_barrier("durax/exit", 1000 * (patience if code else 24 * 3600))
+    hosts.stop_listening()
     jax.distributed.shutdown()

@@ -35,6 +35,7 @@ _FOR_EVER_MILLISECONDS = 10**11
 _ERRORS = {kind.__name__: kind for kind in (DuraxError, InputError, ConfigError, RetryableError)}
 _rounds: collections.Counter[str] = collections.Counter()
 _device_waits: dict[str, float] = {}  # when each began
+_listeners: dict[str, threading.Thread] = {}
 
 
 def index() -> int:
@@ -114,24 +115,29 @@ def await_key(key: str) -> Any:
     return _ask(lambda client: client.blocking_key_value_get(key, _FOR_EVER_MILLISECONDS))
 
 
-def announce(key: str) -> None:
-    """Tell every process, whatever it is doing. Several may say the same."""
+def announce(key: str, value: Any = True) -> None:
+    """Tell every process that listens, whatever it is doing. The first announcement stands."""
     if client := job_state().client:
-        with contextlib.suppress(jax.errors.JaxRuntimeError):  # process 0 may be gone
-            client.key_value_set(key, "true", allow_overwrite=True)
+        with contextlib.suppress(RuntimeError):  # another was first, or process 0 is gone
+            client.key_value_set(key, json.dumps(value))
 
 
-def when_announced(key: str) -> threading.Event:
-    heard = threading.Event()
-
-    def listen() -> None:
+def listen(key: str, on_value: Callable[[Any], None]) -> None:
+    def wait() -> None:
         with contextlib.suppress(RetryableError):
-            await_key(key)
-            heard.set()
+            if (value := await_key(key)) is not None:
+                on_value(value)
 
     if job_state().client:
-        threading.Thread(target=listen, name=f"listening for {key}", daemon=True).start()
-    return heard
+        _listeners[key] = threading.Thread(target=wait, name=f"listening: {key}", daemon=True)
+        _listeners[key].start()
+
+
+def stop_listening() -> None:
+    """Once all are leaving. A thread that comes back from JAX while Python ends would crash it."""
+    for key, thread in _listeners.items():
+        announce(key, None)
+        thread.join(_SECONDS_BEFORE_NOTICE)
 
 
 def _peek(key: str) -> Any:

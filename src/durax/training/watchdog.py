@@ -113,7 +113,9 @@ class Watchdog:
 
 @functools.cache
 def _a_peer_hung() -> threading.Event:
-    return hosts.when_announced(_HAS_HUNG)
+    heard = threading.Event()
+    hosts.listen(_HAS_HUNG, lambda _: heard.set())
+    return heard
 
 
 def _within(seconds: float, work: Callable[..., None], *arguments: object) -> None:
