@@ -97,19 +97,12 @@ class Norm(nnx.Module):
         self.bias = vector({"norm": width}) if centred else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        scale = self.scale[...].astype(jnp.float32) + self.offset
-        return _normalize(x, scale, None if self.bias is None else self.bias[...], self.epsilon)
-
-
-# Kept for the backward pass, its float32 intermediates would each be twice the size of `x`.
-@functools.partial(jax.checkpoint, static_argnums=(3,))
-def _normalize(x: jax.Array, scale: jax.Array, bias: jax.Array | None, epsilon: float) -> jax.Array:
-    y = x.astype(jnp.float32)
-    if bias is not None:
-        y -= y.mean(-1, keepdims=True)
-    y *= jax.lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + epsilon)
-    y *= scale
-    return (y if bias is None else y + bias).astype(x.dtype)
+        y = x.astype(jnp.float32)
+        if self.bias is not None:
+            y -= y.mean(-1, keepdims=True)
+        y *= jax.lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + self.epsilon)
+        y *= self.scale[...].astype(jnp.float32) + self.offset
+        return (y if self.bias is None else y + self.bias[...]).astype(x.dtype)
 
 
 def new_norm(config: ModelConfig, width: int) -> Norm:
