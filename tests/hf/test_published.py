@@ -16,12 +16,13 @@ from tests.hf import reference
 from tests.hf.reference import torch, transformers
 
 pytestmark = pytest.mark.slow
-PRESETS = {"HuggingFaceTB/SmolLM2-135M": "smollm2-135m", "openai-community/gpt2": "gpt2"}
+SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2"
+PRESETS = {SMOL: "smollm2-135m", GPT2: "gpt2"}
 PROMPT = "The capital of France is"
 LENGTH = 256
 
 
-@pytest.fixture(scope="module", params=PRESETS)
+@pytest.fixture(scope="module", params=[pytest.param(SMOL, marks=pytest.mark.long), GPT2])
 def name(request):
     return request.param
 

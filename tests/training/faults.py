@@ -34,6 +34,7 @@ class HangsAloneBeforeAnEvaluation(HangsAtStepThree):
 
 class HangsAfterAnEvaluation(durax.Callback):
     def on_eval_end(self, trainer, status):
+        trainer._loop.watchdog.note("training", "a callback")  # which has the shortest limit
         threading.Event().wait()
 
 
