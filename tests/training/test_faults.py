@@ -129,6 +129,13 @@ def test_the_library_only_warns_of_a_hang_and_not_between_fits(tmp_path, monkeyp
     assert "in hang_until_warned" in caplog.text
 
 
+def test_a_program_that_runs_the_command_keeps_its_signals(tmp_path, durax_says):
+    handler = signal.getsignal(signal.SIGTERM)
+    durax_says("train", *tiny_arguments(tmp_path, steps=1))
+    assert signal.getsignal(signal.SIGTERM) is handler
+    assert "signals" not in [thread.name for thread in threading.enumerate()]
+
+
 @pytest.mark.slow
 def test_the_command_saves_a_hung_run_and_exits_42(tmp_path):
     hang = {"callbacks": "[tests.training.faults:HangsAtStepThree]", "step_timeout_seconds": 4}

@@ -7,22 +7,22 @@ import sys
 
 from durax.cli.arguments import parse_with_config
 from durax.config import Config
+from durax.parallel import distributed
 from durax.training import signals
 
 logger = logging.getLogger(__name__)
 
 
 def run(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
-    signals.exit_unless_caught()  # before a fit there is nothing to save
+    if distributed.owns_process():
+        signals.exit_unless_caught()  # before a fit there is nothing to save
     config, _ = parse_with_config(parser, arguments)
 
     import jax
 
     from durax.trainer import Trainer
     from durax.training.setup import start_runtime
-    from durax.training.watchdog import end_process_on_timeout
 
-    end_process_on_timeout()
     start_runtime(config)
     # A process that left by itself would look lost to the others, so they agree to stop instead.
     together = signals.caught() if jax.process_count() > 1 else contextlib.nullcontext()

@@ -54,9 +54,14 @@ def initialize(config: "RunConfig") -> None:
 
 
 def own_process() -> None:
-    """For a command line, before `initialize`: a lost peer may end this process, with code 42."""
+    """For a command line, before `initialize`: a lost peer or a hang may end this process."""
     global _owns_process
     _owns_process = True
+
+
+def owns_process() -> bool:
+    """A program that imports Durax keeps its process, even if it runs a command in it."""
+    return _owns_process
 
 
 def explain(error: BaseException) -> BaseException:

@@ -28,14 +28,6 @@ _SECONDS_TO_WRITE = 2.0
 _SECONDS_TO_LEAVE = 20.0
 _HAS_HUNG = "durax/has_hung"
 
-_may_end_process = False
-
-
-def end_process_on_timeout() -> None:
-    """For a command line. A program that imports Durax keeps its process."""
-    global _may_end_process
-    _may_end_process = True
-
 
 class Watchdog:
     def __init__(
@@ -84,7 +76,9 @@ class Watchdog:
             seconds = seconds + passed if self._now is watched else 0.0
             work, awaited = watched = self._now
             # A last save needs every process, whatever limit each has for its own work.
-            is_over = _may_end_process and (seconds > self._limits[work] or _a_peer_hung().is_set())
+            is_over = distributed.owns_process() and (
+                seconds > self._limits[work] or _a_peer_hung().is_set()
+            )
             if is_over or seconds > self._patience(work):
                 self._warnings[work] += 1
                 _within(_SECONDS_TO_WRITE, self._warn, seconds, awaited)
