@@ -29,6 +29,16 @@ def events(run_dir, kind):
     return [event for event in read_events(str(run_dir)) if event["event_type"] == kind]
 
 
+def train_until_exit(code, folder, callback, start=start_job, **settings):
+    """The log of each process, all of which must exit with `code`."""
+    callbacks = f"[tests.training.faults:{callback}]"
+    started = start("train", *tiny_arguments(folder, callbacks=callbacks, **settings), cwd=ROOT)
+    job = started if isinstance(started, list) else [started]
+    logs = [process.communicate(timeout=600)[1] for process in job]
+    assert {process.returncode for process in job} == {code}, logs
+    return logs
+
+
 def test_a_store_that_stays_away_ends_the_fit_after_a_save(tmp_path, monkeypatch):
     with tiny_trainer(tmp_path, steps=40) as trainer:
         with monkeypatch.context() as patch, pytest.raises(durax.RetryableError, match="is away"):
@@ -57,10 +67,7 @@ def test_a_metrics_file_that_fails_ends_the_fit_after_a_save(tmp_path, monkeypat
 
 @pytest.mark.slow
 def test_when_one_process_loses_its_data_both_save_and_ask_for_a_restart(tmp_path):
-    callbacks = "[tests.training.faults:LosesItsDataInTheLastProcess]"
-    job = start_job("train", *tiny_arguments(tmp_path, steps=40, callbacks=callbacks), cwd=ROOT)
-    logs = [process.communicate(timeout=600)[1] for process in job]
-    assert [process.returncode for process in job] == [42, 42], logs
+    logs = train_until_exit(42, tmp_path, "LosesItsDataInTheLastProcess", steps=40)
     assert saved_steps(tmp_path / "default") == [16]
     assert "the token store is away" in logs[1]
 
@@ -98,11 +105,8 @@ def test_a_signal_is_heard_while_held_out_data_is_away(tmp_path, monkeypatch, ev
 
 @pytest.mark.slow
 def test_when_one_process_loses_its_held_out_data_both_save(tmp_path):
-    callbacks = "[tests.training.faults:LosesItsHeldOutDataInTheLastProcess]"
-    arguments = tiny_arguments(tmp_path, eval_interval=3, eval_steps=4, callbacks=callbacks)
-    job = start_job("train", *arguments, cwd=ROOT)
-    logs = [process.communicate(timeout=600)[1] for process in job]
-    assert [process.returncode for process in job] == [42, 42], logs
+    callback = "LosesItsHeldOutDataInTheLastProcess"
+    logs = train_until_exit(42, tmp_path, callback, eval_interval=3, eval_steps=4)
     assert saved_steps(tmp_path / "default") == [3]
     assert all("the token store is away" in log for log in logs)
 
@@ -178,11 +182,7 @@ def test_a_hang_before_or_after_the_steps_exits_42_too(tmp_path, callback, frame
 
 
 def hang(folder, callback, start=start_durax, **settings):
-    settings |= {"step_timeout_seconds": 4, "callbacks": f"[tests.training.faults:{callback}]"}
-    started = start("train", *tiny_arguments(folder, **settings), cwd=ROOT)
-    for process in started if isinstance(started, list) else [started]:
-        log = process.communicate(timeout=600)[1]
-        assert process.returncode == 42, log
+    train_until_exit(42, folder, callback, start, step_timeout_seconds=4, **settings)
 
 
 @pytest.mark.slow
@@ -213,10 +213,7 @@ def test_a_process_with_a_longer_limit_joins_the_last_save_of_a_hung_one(tmp_pat
 
 @pytest.mark.slow
 def test_a_job_ends_with_no_thread_waiting_for_the_coordinator(tmp_path):
-    callbacks = "[tests.training.faults:ExitsBadlyIfAThreadStillListens]"
-    job = start_job("train", *tiny_arguments(tmp_path, steps=1, callbacks=callbacks), cwd=ROOT)
-    logs = [process.communicate(timeout=600)[1] for process in job]
-    assert [process.returncode for process in job] == [0, 0], logs
+    train_until_exit(0, tmp_path, "ExitsBadlyIfAThreadStillListens", steps=1)
 
 
 def test_a_local_save_keeps_the_lines_that_a_bucket_has_not_taken(
