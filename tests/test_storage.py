@@ -7,6 +7,7 @@ import pytest
 
 from durax import storage
 from durax.errors import InputError, RetryableError
+from durax.storage import mounts
 from tests import gcs
 
 gcs_bucket = gcs.gcs_bucket
@@ -107,3 +108,13 @@ def test_a_child_process_reaches_the_emulator_with_tensorstore(gcs_bucket):
     """
     subprocess.run([sys.executable, "-c", textwrap.dedent(program), gcs_bucket], check=True)
     assert storage.path(f"{gcs_bucket}/key").read_bytes() == b"value"
+
+
+@pytest.mark.parametrize(("kind", "lasts"), [("ext4", True), ("fuse.gcsfuse", False)])
+def test_only_a_disks_inodes_identify_a_file(tmp_path, monkeypatch, kind, lasts):
+    status, table = tmp_path.stat(), tmp_path / "mountinfo"
+    device = f"{os.major(status.st_dev)}:{os.minor(status.st_dev)}"
+    table.write_text(f"9 1 999:1 / /a rw - fuse a rw\n8 1 {device} / /fuse rw - {kind} b rw\n")
+    monkeypatch.setattr(mounts, "_MOUNT_TABLE", table)
+    monkeypatch.setattr(mounts, "_is_fuse", mounts._is_fuse.__wrapped__)
+    assert mounts.lasting_inode(status) == (status.st_ino if lasts else 0)

@@ -107,3 +107,20 @@ def test_without_locks_across_hosts_the_older_job_stops(tmp_path, monkeypatch, f
     newer.confirm()
     with pytest.raises(DuraxError, match="a newer job"):
         older.confirm()
+
+
+def test_a_name_that_the_mount_refused_is_written_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(fcntl, "flock", no_locks)
+    older, newer = RunLock(str(tmp_path)), RunLock(str(tmp_path))
+    older.acquire()
+    older_name, store = (tmp_path / ".lock").read_bytes(), locks.store_open_file
+
+    def refuse_once(descriptor):
+        monkeypatch.setattr(locks, "store_open_file", store)
+        (tmp_path / ".lock").write_bytes(older_name)
+        raise OSError(errno.ESTALE, "Stale file handle")
+
+    monkeypatch.setattr(locks, "store_open_file", refuse_once)
+    newer.acquire()
+    newer.confirm()
+    assert (tmp_path / ".lock").read_bytes() != older_name

@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 import threading
@@ -177,3 +178,28 @@ def test_hurry_sends_lines_that_would_wait_for_the_interval(gcs_bucket, monkeypa
     writer.hurry()
     wait_until(lambda: steps(location) == [1, 2])
     writer.close()
+
+
+def test_the_events_are_stored_for_good_at_each_commit(tmp_path, monkeypatch):
+    sizes = []
+    monkeypatch.setattr(os, "fsync", lambda descriptor: sizes.append(os.fstat(descriptor).st_size))
+    events = EventLog(str(tmp_path), "job", tiny_config(tmp_path).logging, 0)
+    events.emit("save", 1)
+    events.emit("commit", 1)
+    assert sizes == [(tmp_path / "events.jsonl").stat().st_size]
+    events.close()
+
+
+def test_a_file_that_went_stale_is_opened_again_with_a_warning(tmp_path, monkeypatch, caplog):
+    def refuse(descriptor):
+        raise OSError(errno.ESTALE, "Stale file handle")
+
+    writer = JsonLinesWriter(location := str(tmp_path / "metrics.jsonl"))
+    writer.write({"step": 1})
+    storage.write_atomically(location, b'{"step": 7}\n')
+    monkeypatch.setattr(os, "fsync", refuse)
+    writer.store()
+    writer.write({"step": 2})
+    writer.close()
+    assert steps(location) == [7, 2]
+    assert f"The last lines of {location} may be lost" in caplog.text

@@ -19,10 +19,11 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from durax import storage
-from durax.checkpoint.files import files_at
+from durax.checkpoint.files import files_at, retrying
 from durax.errors import DuraxError, InputError
 from durax.parallel import hosts
 from durax.storage import patience
+from durax.storage.mounts import store_open_file
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +32,7 @@ _SECONDS_BETWEEN_LOOKS = 2.0
 _LOOKS_MISSED_BY_A_FROZEN_JOB = 5
 _SECONDS_TO_RELEASE = 2.0
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
+_DISK_IS_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class RunLock:
@@ -135,18 +137,22 @@ class _OnDisk(_Claim):
     """A live holder shows by touching the file."""
 
     def take(self, take_over: bool) -> None:
-        self._file = open(self._path, "a+b", buffering=0)  # noqa: SIM115
-        try:
-            self._take(take_over)
-        except BaseException:
-            self._file.close()
-            raise
+        # gcsfuse refuses to write a file that an older job has touched since it was opened.
+        retrying(f"lock {self._run_dir}", lambda: self._open_and_take(take_over))
         os.register_at_fork(after_in_child=self._file.close)  # an orphan would block the restart
 
     def release(self) -> None:
         super().release()
         with contextlib.suppress(OSError):
             self._file.close()
+
+    def _open_and_take(self, take_over: bool) -> None:
+        self._file = open(self._path, "a+b", buffering=0)  # noqa: SIM115
+        try:
+            self._take(take_over)
+        except BaseException:
+            self._file.close()
+            raise
 
     def _take(self, take_over: bool) -> None:
         if not _happens_within(_SECONDS_FOR_A_KILLED_JOB_TO_GO, self._try_kernel_lock):
@@ -159,9 +165,11 @@ class _OnDisk(_Claim):
         try:
             self._file.truncate(0)
             self._file.write(self._name.encode())
-            os.fsync(self._file.fileno())
-        except OSError:  # a full disk is the next save's to report
-            self._name = self._holder()
+            store_open_file(self._file.fileno())
+        except OSError as error:
+            if error.errno not in _DISK_IS_FULL:
+                raise
+            self._name = self._holder()  # that is the next save's to report
         if may_live and take_over:
             time.sleep(1.5 * _SECONDS_BETWEEN_LOOKS)  # lets a live older job notice
 

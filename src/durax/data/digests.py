@@ -12,6 +12,7 @@ from typing import Any
 from durax import storage
 from durax.data.files import DataFile
 from durax.errors import InputError, RetryableError
+from durax.storage.mounts import lasting_inode
 
 REMEMBERED_FROM_BYTES = 1 << 22
 # A second write within the file system's tick would leave the same times.
@@ -57,8 +58,9 @@ def _local_digest(location: str, cache_dir: str) -> str:
     status = os.stat(location)
     if status.st_size < REMEMBERED_FROM_BYTES or time.time() - status.st_ctime < _SETTLED_SECONDS:
         return _md5(location)
+    inode = lasting_inode(status)
     # `cp -p` and `rsync -t` set the modification time back; nothing can set the change time.
-    state = [location, status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
+    state = [location, status.st_size, status.st_mtime_ns, status.st_ctime_ns, inode]
     memo = storage.path(cache_dir) / "digests" / digest_of(state)
     # Memos that a copy cut off would give different files one identity. A whole one ends so.
     if memo.exists() and (digest := memo.read_text()).endswith("=="):

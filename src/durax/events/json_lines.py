@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import math
 import mmap
 import os
@@ -12,6 +13,9 @@ from typing import Any, BinaryIO
 from durax import storage
 from durax.events.background import BackgroundQueue
 from durax.events.cloud_object import CloudObject
+from durax.storage.mounts import store_open_file
+
+logger = logging.getLogger(__name__)
 
 
 class JsonLinesWriter:
@@ -39,6 +43,11 @@ class JsonLinesWriter:
         Returns a function that does wait, for a limited time, and never raises.
         """
         return self._file.hurry()
+
+    def store(self) -> None:
+        """Make a local file's lines outlast the host. It never raises, or waits for gs://."""
+        if isinstance(self._file, _LocalFile):
+            self._file.store()
 
     def on_their_way(self) -> list[dict[str, Any]]:
         """The records that a bucket has not confirmed yet."""
@@ -139,13 +148,19 @@ class _LocalFile:
                 raise
 
     def hurry(self) -> Callable[[], None]:
-        def sync() -> None:
-            # Against a power loss; and gcsfuse uploads nothing of an open file until this.
-            with contextlib.suppress(OSError, ValueError):
-                if file := self._file:
-                    os.fsync(file.fileno())
+        return self.store
 
-        return sync
+    def store(self) -> None:
+        try:
+            if file := self._file:
+                store_open_file(file.fileno())
+        except ValueError:  # another thread has just closed it
+            pass
+        except OSError as error:
+            logger.warning("The last lines of %s may be lost: %s", self._location, error)
+            # gcsfuse stores no more of an open file once another host has written to it.
+            with contextlib.suppress(OSError):
+                self.close()
 
     def flush(self) -> None:
         pass

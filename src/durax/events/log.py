@@ -38,18 +38,20 @@ class EventLog:
     ) -> None:
         self._common = {"job_name": job_name, "directory": run_dir, "process_index": process_index}
         self._sinks: list[Sink] = []
+        self._file: JsonLinesWriter | None = None
         self._warned = False
         # On every process, so that missing credentials end them all with the same message.
         cloud = [CloudLog(job_name, config)] if config.enable_checkpoint_cloud_logger else []
         if process_index == 0:
-            self._sinks = [JsonLinesWriter(os.path.join(run_dir, EVENTS_FILE)), *cloud]
+            self._file = JsonLinesWriter(os.path.join(run_dir, EVENTS_FILE))
+            self._sinks = [self._file, *cloud]
             if config.enable_checkpoint_standard_logger:
                 self._sinks.append(StandardLog())
         elif cloud:
             cloud[0].close()
 
     def emit(self, event_type: str, step: int, **fields: Any) -> None:
-        """Safe on any thread, and never waits for a network."""
+        """Safe on any thread, and never waits for a service."""
         header = {"event_type": event_type, "step": step, **self._common, "time": time.time()}
         record = plain(header | fields | {"format_version": FORMAT_VERSION})
         self._for_each_sink(lambda sink: sink.write(record))
@@ -57,6 +59,8 @@ class EventLog:
             background.hurry_to_exit()
         elif event_type == "run_start":
             background.stay()
+        elif event_type == "commit" and self._file:
+            self._file.store()
 
     def flush(self) -> None:
         self._for_each_sink(lambda sink: sink.flush())

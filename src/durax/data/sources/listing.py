@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from durax import storage
 from durax.errors import InputError
+from durax.storage.mounts import lasting_inode
 
 # What lies beside the data in a download or in a job's output.
 _CLUTTER_FILE = re.compile(
@@ -77,7 +78,7 @@ def local_entry(location: str) -> Entry:
     if not stat.S_ISREG(status.st_mode):
         raise unreadable(location)
     return Entry(
-        location, status.st_size, "", status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+        location, status.st_size, "", status.st_mtime_ns, status.st_ctime_ns, lasting_inode(status)
     )
 
 
