@@ -16,14 +16,14 @@ from tests.helpers import ROOT
 class Host:
     """One mount of the bucket."""
 
-    def __init__(self, server, folder, cached):
+    def __init__(self, server, folder, options):
         self.folder = folder
         folder.mkdir()
         command = [
             *("nsenter", f"--net=/proc/{server.pid}/ns/net", "gcsfuse", "--foreground"),
             f"--custom-endpoint=http://127.0.0.1:{bucket.PORT}/storage/v1/",
             *("--anonymous-access", "--enable-hns=false", "--implicit-dirs"),
-            *([] if cached else ["--metadata-cache-ttl-secs=0"]),
+            *options,
         ]
         with open(f"{folder}.log", "w") as log:
             self._gcsfuse = subprocess.Popen(
@@ -60,8 +60,8 @@ def new_host(tmp_path):
         stack.callback(server.kill)
         assert server.stdout.readline() == b"ready\n"
 
-        def mount(cached=False):
-            hosts.append(Host(server, tmp_path / f"host{len(hosts)}", cached))
+        def mount(options=("--metadata-cache-ttl-secs=0",)):
+            hosts.append(Host(server, tmp_path / f"host{len(hosts)}", options))
             stack.callback(hosts[-1].die)
             return hosts[-1]
 

@@ -18,6 +18,7 @@ from tests.helpers import free_port, losses, start_job, tiny_arguments
 
 pytestmark = pytest.mark.long
 
+ADVISED = "--metadata-cache-ttl-secs=1", "--metadata-cache-negative-ttl-secs=0"
 RUN = {"steps": 400, "checkpoint_period": 100, "max_num_checkpoints_to_keep": 2}
 
 
@@ -36,12 +37,12 @@ def finish(processes):
     return logs[0]
 
 
-@pytest.mark.parametrize("cached", [False, True], ids=["uncached", "cached"])
-def test_a_job_whose_hosts_die_goes_on_exactly_on_others(tmp_path, new_host, cached):
+@pytest.mark.parametrize("options", [ADVISED, ()], ids=["advised", "default"])
+def test_a_job_whose_hosts_die_goes_on_exactly_on_others(tmp_path, new_host, options):
     finish(start_job("train", *tiny_arguments(tmp_path / "disk", **RUN)))
     (folder := tmp_path / "mount").mkdir()
 
-    hosts = [new_host(cached), new_host(cached)]
+    hosts = [new_host(options), new_host(options)]
     processes = start_on(hosts, folder)
     assert any("checkpoint at step 100" in line for line in processes[0].stderr)
     for host, process in zip(hosts, processes, strict=True):
@@ -53,7 +54,7 @@ def test_a_job_whose_hosts_die_goes_on_exactly_on_others(tmp_path, new_host, cac
     run_dir = new_host().folder / "default"
     assert set(losses(run_dir)) >= set(range(1, 101))
     assert ("commit", 100) in [(e["event_type"], e["step"]) for e in read_events(str(run_dir))]
-    assert "resuming at step" in finish(start_on([new_host(cached), new_host(cached)], folder))
+    assert "resuming at step" in finish(start_on([new_host(options), new_host(options)], folder))
     assert losses(run_dir) == losses(tmp_path / "disk/default")
     assert set(os.listdir(run_dir / "checkpoints")) == {"300", "400"}
 
@@ -112,7 +113,7 @@ def test_metrics_are_stored_again_after_an_older_job_wrote_to_them(new_host, cap
 
 
 def test_an_outdated_cache_does_not_pass_for_damage(new_host):
-    writer, reader = new_host(), new_host(cached=True)
+    writer, reader = new_host(), new_host(options=())
     Job(writer.folder).save(1)
     assert_same(Job(reader.folder).restore().state, make_state(1))
     Job(writer.folder).save(1, state=make_state(7), progress={"rows": 123456})
