@@ -1,5 +1,7 @@
 import json
+import os
 import shutil
+import tempfile
 
 import jax
 import numpy as np
@@ -93,10 +95,18 @@ def test_the_type_is_that_of_the_tensors_whatever_the_config_states(folder):
     assert open_weights(str(folder), load_config()).dtype == "float32"
 
 
-def test_a_folder_on_cloud_storage(original, gcs_bucket):  # noqa: F811
+def test_a_folder_on_cloud_storage_is_read_in_place(original, gcs_bucket, monkeypatch):  # noqa: F811
     for file in original.iterdir():
         storage.write_atomically(f"{gcs_bucket}/llama/{file.name}", file.read_bytes())
+    copied, cleanup = set(), tempfile.TemporaryDirectory.cleanup
+
+    def look_and_clean_up(scratch):
+        copied.update(os.listdir(scratch.name))
+        cleanup(scratch)
+
+    monkeypatch.setattr(tempfile.TemporaryDirectory, "cleanup", look_and_clean_up)
     np.testing.assert_equal(params_of(f"{gcs_bucket}/llama"), params_of(original))
+    assert "config.json" in copied and "model.safetensors" not in copied
 
 
 def test_the_transformers_4_layout_of_llama(original, folder):
