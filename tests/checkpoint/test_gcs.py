@@ -124,6 +124,14 @@ def test_a_save_rides_out_stalls_and_throttling(gcs_bucket, monkeypatch, fault, 
     assert_same(Job(gcs_bucket).restore().state, make_state(1))
 
 
+@pytest.mark.parametrize("seconds_left", [(900, 890, 880), (30, 29.9, 29.8)])
+def test_a_save_commits_while_its_patience_shrinks(gcs_bucket, monkeypatch, seconds_left):
+    # With much time left the number of retries falls, and with little their pauses shorten.
+    monkeypatch.setattr(patience, "seconds", itertools.cycle(seconds_left).__next__)
+    Job(gcs_bucket).save(1)
+    assert_same(Job(gcs_bucket).restore().state, make_state(1))
+
+
 def test_routine_saves_wait_for_a_stuck_one_while_training_goes_on(gcs_bucket, monkeypatch):
     monkeypatch.setattr(writer, "STUCK_SECONDS", 0.1)
     job = Job(gcs_bucket)

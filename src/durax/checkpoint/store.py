@@ -48,9 +48,13 @@ def merge_shares(folder: str, tag: str = "") -> None:
             f"{missing[0]} was written, but is not in {folder}. base_output_directory has to be "
             "storage that every process shares, such as gs:// or a network file system."
         )
-    context, transaction = ts.Context(), ts.Transaction(atomic=True)
-    whole = _open_database(folder, context, config=_DATABASE).result().with_transaction(transaction)
-    opening = [_open_database(f"{folder}/{share}", context) for share in shares]
+    # TensorStore merges only databases with the same context and the same settings for retries.
+    # Those follow the time that is left, so they are taken once.
+    base, context, transaction = _base_of(folder), ts.Context(), ts.Transaction(atomic=True)
+    whole = _open_database(base, context, config=_DATABASE).result().with_transaction(transaction)
+    opening = [
+        _open_database(base | {"path": f"{base['path']}{name}/"}, context) for name in shares
+    ]
     for copy in [share.result().experimental_copy_range_to(whole) for share in opening]:
         copy.result()
     transaction.commit_sync()
@@ -59,7 +63,7 @@ def merge_shares(folder: str, tag: str = "") -> None:
 
 
 def open_arrays(folder: str, names: Sequence[str]) -> list[ts.TensorStore]:
-    database = _open_database(folder).result()
+    database = _open_database(_base_of(folder)).result()
     spec = {"driver": "zarr3", "fill_missing_data_reads": False}
     opening = [ts.open(spec, kvstore=database / f"{name}/", read=True) for name in names]
     return [future.result() for future in opening]
@@ -107,7 +111,7 @@ def describe_tree(folder: str, snapshot: Any) -> None:
 
 def _write_arrays(folder: str, snapshot: Any, with_replicas: bool) -> None:
     database = _open_database(
-        folder,
+        _base_of(folder),
         # Array data gets files of its own, so the array checksums cover every byte of them.
         value_data_prefix=f"{files.VALUES}/",
         config=_DATABASE,
@@ -155,7 +159,12 @@ def _share_name(rank: int, tag: str) -> str:
     return f"ocdbt.process_{rank}{tag}"
 
 
-def _open_database(folder: str, context: ts.Context | None = None, **options: Any) -> ts.Future:
+def _base_of(folder: str) -> dict[str, Any]:
     on_disk = {"driver": "file", "path": f"{folder}/"}
-    base = tensorstore_spec(folder) if storage.is_remote(folder) else on_disk
+    return tensorstore_spec(folder) if storage.is_remote(folder) else on_disk
+
+
+def _open_database(
+    base: dict[str, Any], context: ts.Context | None = None, **options: Any
+) -> ts.Future:
     return ts.KvStore.open({"driver": "ocdbt", "base": base, **options}, context=context)
