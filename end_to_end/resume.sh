@@ -24,6 +24,8 @@ exit_code() {
 
 [[ $(exit_code "${TRAIN[@]}" run_name=straight) == 0 ]] || fail "$(cat "$WORK/log")"
 
+# The job opens its log some time after `&`, and until then the first run's commits would match.
+rm "$WORK/log"
 "${TRAIN[@]}" run_name=broken 2>"$WORK/log" &
 JOB=$!
 until grep -qs '"event_type": "commit"' "$WORK/log"; do
