@@ -1,3 +1,4 @@
+import gc
 import itertools
 import json
 import time
@@ -217,3 +218,20 @@ def test_the_older_job_stops_and_commits_nothing_more(gcs_bucket):
     newer.save(2, state=make_state(5))
     newer_lock.release()
     assert_same(Job(gcs_bucket).restore().state, make_state(5))
+
+
+def test_collecting_a_dropped_lock_holds_up_no_request_and_frees_the_run(gcs_bucket, monkeypatch):
+    dropped = [locked_job(gcs_bucket)]
+
+    def collect(request):
+        # The collector runs in any thread: here in the one that the request below waits for.
+        if "unrelated" in request.path:
+            dropped.clear()
+            gc.collect()
+
+    gcs.emulator().fault = collect
+    assert files_at(gcs_bucket).read(f"{gcs_bucket}/unrelated") is None
+    monkeypatch.setattr(locks, "_LOOKS_MISSED_BY_A_FROZEN_JOB", 20)
+    (lock := RunLock(f"{gcs_bucket}/default")).acquire(take_over=False)
+    lock.release()
+    assert files_at(gcs_bucket).read(f"{gcs_bucket}/default/.lock") is None

@@ -64,7 +64,8 @@ class RunLock:
 
     def release(self) -> None:
         if self._claim:
-            self._finalizer()
+            self._finalizer.detach()
+            self._claim.release()
             self._claim = None
 
     def _acquire(self, take_over: bool) -> None:
@@ -74,7 +75,7 @@ class RunLock:
             with storage.retryable(f"lock {self._run_dir}"):
                 claim.take(take_over)
             threading.Thread(target=claim.watch, name="run lock", daemon=True).start()
-            self._claim, self._finalizer = claim, weakref.finalize(self, claim.release)
+            self._claim, self._finalizer = claim, weakref.finalize(self, claim.abandon)
 
 
 class _Claim:
@@ -113,6 +114,10 @@ class _Claim:
         with contextlib.suppress(Exception), patience.until(time.monotonic() + _SECONDS_TO_RELEASE):
             if os.getpid() == self._process_id and self._holder() == self._name:
                 self._erase_name()
+
+    def abandon(self) -> None:
+        """For a lock that was dropped without a release."""
+        self.release()
 
     def _holder(self) -> str:
         return (self._read() or b"").decode(errors="replace")
@@ -231,6 +236,10 @@ class _InBucket(_Claim):
         self._files.write(self._path, self._name.encode())
         if may_live and take_over:
             time.sleep(1.5 * _SECONDS_BETWEEN_LOOKS)  # lets a live older job notice
+
+    def abandon(self) -> None:
+        # The name stays. The collector calls this in any thread, even in the middle of a request.
+        self._released.set()
 
     def _answers_a_knock(self) -> bool:
         self._files.write(knock := f"{self._path}.knock", b"")
