@@ -24,7 +24,7 @@ import orbax.checkpoint as ocp
 import durax
 from durax.checkpoint.checkpointer import Checkpointer
 from durax.cli.huge_pages import restart_with_huge_pages
-from durax.events import EventLog
+from durax.logging import EventLog
 
 ALLOWED_COPIES = 1.5
 WIDTH, ARRAYS = 1024, 12

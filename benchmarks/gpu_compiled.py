@@ -13,7 +13,7 @@ import sys
 from gpu import WORKLOADS
 
 from durax.config import load_config
-from durax.launch.plan_hardware import absent_hardware
+from durax.plan.hardware import absent_hardware
 
 
 def size_of(shapes: str) -> float:
@@ -43,7 +43,7 @@ config = load_config(**settings | dict(word.split("=", 1) for word in words))
 hardware = absent_hardware(config)  # before JAX loads
 
 from durax.parallel.mesh import create_mesh  # noqa: E402
-from durax.training.step import TrainStep  # noqa: E402
+from durax.train.step import TrainStep  # noqa: E402
 
 step = TrainStep(config, create_mesh(config, hardware.devices, hardware.slices))
 compiled = step.lower().compile()

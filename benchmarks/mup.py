@@ -18,7 +18,7 @@ from durax.config import Config, load_config
 from durax.data.batch import Batch
 from durax.optim.schedule import learning_rate
 from durax.parallel.mesh import create_mesh
-from durax.training.step import TrainStep
+from durax.train.step import TrainStep
 
 WIDTHS = 32, 64, 128, 256
 # Multiples of learning_rate.

@@ -18,9 +18,9 @@ import numpy as np
 import durax
 from durax.cli.huge_pages import restart_with_huge_pages
 from durax.parallel.mesh import create_mesh
+from durax.parallel.runtime import start_runtime
 from durax.parallel.sharding import filled
-from durax.training.setup import start_runtime
-from durax.training.step import TrainStep
+from durax.train.step import TrainStep
 
 
 class CountSaves(durax.Callback):

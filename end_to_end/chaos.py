@@ -14,7 +14,7 @@ from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from durax.events.json_lines import read_json_lines
+from durax.logging.json_lines import read_json_lines
 from tests.checkpoint.chaos_job import Job, require
 
 SURVIVED = ("read outage", "damaged tokens")

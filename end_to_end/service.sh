@@ -37,7 +37,7 @@ import sys
 
 import mlflow
 
-from durax.events import read_json_lines
+from durax.logging import read_json_lines
 
 work = sys.argv[1]
 lines = read_json_lines(f"{work}/first/metrics.jsonl")

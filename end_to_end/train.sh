@@ -16,7 +16,7 @@ grep -q "^step 300/300" log || fail "no readable line for the last step: $(cat l
 grep -q "The run is in $(pwd -P)/runs/default" log || fail "it doesn't say where the run is"
 
 python - <<'PYTHON' || fail "the run's files are wrong"
-from durax.events import read_events, read_json_lines
+from durax.logging import read_events, read_json_lines
 
 lines = read_json_lines("runs/default/metrics.jsonl")
 assert [line["step"] for line in lines] == list(range(1, 301))

@@ -16,11 +16,11 @@ import uuid
 import jax.numpy as jnp
 import pytest
 
-from durax import registry
-from durax.callbacks.upload import Upload
+from durax.callback import Status
 from durax.checkpoint.checkpointer import Checkpointer
-from durax.events import EventLog, read_events
-from durax.training.callback import Status
+from durax.convert import registry
+from durax.convert.registry.upload import Upload
+from durax.logging import EventLog, read_events
 from tests.helpers import tiny_config
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from durax.data.batch import Batch
 from durax.parallel.mesh import create_mesh
 from durax.parallel.sharding import filled
-from durax.training.step import TrainStep
+from durax.train.step import TrainStep
 from tests.helpers import tiny_config
 
 ROWS, LENGTH, VOCAB = 16, 32, 64

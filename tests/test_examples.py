@@ -72,7 +72,7 @@ def test_a_killed_run_of_ones_own_model_resumes_on_any_mesh(tmp_path):
 
     straight, weights = finish("straight")
     assert straight[200] < straight[1] - 2
-    hang = {"callbacks": "[tests.training.faults:HangsAtStep180]"}
+    hang = {"callbacks": "[tests.train.faults:HangsAtStep180]"}
     with start("own_model.py", tmp_path / "killed", **settings | hang) as process:
         while not (tmp_path / "killed/own_model/checkpoints/170").exists():
             assert process.poll() is None

@@ -4,11 +4,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from durax.callback import Callback, Status
     from durax.checkpoint import CheckpointInfo
     from durax.config import Config, load_config
     from durax.errors import ConfigError, DuraxError, InputError, Preempted, RetryableError
-    from durax.trainer import Result, Trainer
-    from durax.training.callback import Callback, Status
+    from durax.train.trainer import Result, Trainer
 
 __all__ = [
     "Callback",
@@ -26,7 +26,7 @@ __all__ = [
 ]
 
 # Lightest first. Each is imported on demand, so that a config mistake never waits for JAX.
-_HOMES = ("errors", "config", "checkpoint", "training.callback", "trainer")
+_HOMES = ("errors", "config", "checkpoint", "callback", "train.trainer")
 
 
 def __getattr__(name: str) -> Any:

@@ -11,10 +11,10 @@ import numpy as np
 
 from durax import extras
 from durax.config import Config, load_config
+from durax.eval.requests import Request, encode_pairs, with_start
+from durax.eval.scoring import Scorer
+from durax.eval.trained import open_trained
 from durax.model.sampling import context_length, new_reader, sample
-from durax.tasks.requests import Request, encode_pairs, with_start
-from durax.training.scoring import Scorer
-from durax.training.trained import open_trained
 
 extras.require("lm_eval", "lm-eval", "durax.lm_eval")
 

@@ -12,11 +12,11 @@ from durax.checkpoint.files import files_at
 from durax.checkpoint.lock import RunLock
 from durax.cli.main import run_command
 from durax.errors import DuraxError, InputError, RetryableError
-from durax.events import JsonLinesWriter, cloud_object, read_json_lines
+from durax.logging import JsonLinesWriter, cloud_object, read_json_lines
 from durax.storage import patience
 from tests import gcs
 from tests.checkpoint.support import Job, assert_same, make_mesh, make_state, stalled_writes
-from tests.events.waiting import wait_until
+from tests.logging.waiting import wait_until
 
 gcs_bucket = gcs.gcs_bucket
 

@@ -13,7 +13,7 @@ from tests.checkpoint.support import (
     make_state,
     stalled_writes,
 )
-from tests.events.waiting import wait_until
+from tests.logging.waiting import wait_until
 
 
 @pytest.fixture
@@ -79,8 +79,8 @@ def test_steps_that_a_job_on_other_hosts_has_abandoned_are_not_taken(start, save
 def test_a_rewind_voids_later_local_steps_also_on_a_host_that_was_away(start, saved, tmp_path):
     job = start()
     job.restore()
-    job.checkpointer.vouch(5)
-    assert job.checkpointer.sound_steps(before=9) == [3, 4]
+    job.checkpointer.mark_good(5)
+    assert job.checkpointer.known_good(before=9) == [3, 4]
     shutil.move(saved / "6", tmp_path / "away")
     job.checkpointer.rewind(4, (5, 6), "rollback")
     shutil.move(tmp_path / "away", saved / "6")

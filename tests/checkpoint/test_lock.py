@@ -12,7 +12,7 @@ from durax.checkpoint import lock as locks
 from durax.checkpoint.lock import RunLock
 from durax.errors import DuraxError, InputError
 from tests.checkpoint.support import Job, assert_same, make_state, stalled_writes
-from tests.events.waiting import wait_until
+from tests.logging.waiting import wait_until
 
 # It forks, as a data loader in a callback would, and the child outlives it.
 HOLDER = """

@@ -16,9 +16,9 @@ import tokenizers
 import durax
 from durax.checkpoint import store
 from durax.errors import ConfigError, DuraxError, InputError, RetryableError
-from durax.events.json_lines import read_json_lines
-from durax.training.evaluation import Evaluator
-from durax.training.step import TrainStep
+from durax.eval.evaluator import Evaluator
+from durax.logging.json_lines import read_json_lines
+from durax.train.step import TrainStep
 from tests import gcs
 from tests.checkpoint.support import flip_bit, largest_file
 from tests.helpers import losses, read_lines, tiny_config

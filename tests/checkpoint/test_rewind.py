@@ -9,7 +9,7 @@ from durax.checkpoint.lock import RunLock
 from durax.checkpoint.rewinds import read_rewinds
 from durax.cli import rewind as command
 from durax.errors import DuraxError, InputError
-from durax.events import EventLog, read_events
+from durax.logging import EventLog, read_events
 from tests.checkpoint.support import (
     Job,
     assert_same,
@@ -124,10 +124,10 @@ def test_a_run_starts_again_only_after_a_rewind_to_its_start(run, tmp_path):
 def test_a_rollback_in_the_same_process(tmp_path):
     job = Job(tmp_path, max_num_checkpoints_to_keep=1)
     job.save(1)
-    job.checkpointer.vouch(1)
+    job.checkpointer.mark_good(1)
     job.save(2)
     job.start_save(3)
-    assert job.checkpointer.sound_steps(before=4) == [1]
+    assert job.checkpointer.known_good(before=4) == [1]
     job.checkpointer.rewind(1, (2, 4), "rollback")
     assert_same(job.restore().state, make_state(1))
     assert job.checkpointer.rewinds() == [{"to": 1, "skip": [2, 4], "cause": "rollback"}]

@@ -291,7 +291,7 @@ def test_a_process_that_saves_nothing_deletes_and_writes_nothing(tmp_path):
     saved_run(tmp_path, 10, 20, 30)
     before, job = contents(), Job(tmp_path, steps=5, max_num_checkpoints_to_keep=1)
     job.restore()
-    job.checkpointer.vouch(30)
+    job.checkpointer.mark_good(30)
     job.checkpointer.close()
     assert contents() == before
 
@@ -299,24 +299,24 @@ def test_a_process_that_saves_nothing_deletes_and_writes_nothing(tmp_path):
 def test_the_last_sound_save_stays_until_the_next_has_proved_sound_also_over_a_restart(tmp_path):
     job = Job(tmp_path, max_num_checkpoints_to_keep=1)
     job.save(1)
-    job.checkpointer.vouch(1)
+    job.checkpointer.mark_good(1)
     job.save(2)
     job = Job(tmp_path, max_num_checkpoints_to_keep=1)
     job.restore()
     job.save(3)
-    assert (job.checkpointer.sound_steps(before=9), job.names()) == ([1], {"1", "2", "3"})
-    job.checkpointer.vouch(3)
-    assert (job.checkpointer.sound_steps(before=9), job.names()) == ([3], {"3"})
-    assert job.checkpointer.sound_steps(before=3) == []
+    assert (job.checkpointer.known_good(before=9), job.names()) == ([1], {"1", "2", "3"})
+    job.checkpointer.mark_good(3)
+    assert (job.checkpointer.known_good(before=9), job.names()) == ([3], {"3"})
+    assert job.checkpointer.known_good(before=3) == []
 
 
 def test_other_weights_for_a_vouched_step_are_not_vouched_for(tmp_path):
     job = Job(tmp_path)
     for step in (1, 2):
         job.save(step)
-        job.checkpointer.vouch(step)
+        job.checkpointer.mark_good(step)
     job.save(2, state=make_state(7))
-    assert job.checkpointer.sound_steps(9) == Job(tmp_path).checkpointer.sound_steps(9) == [1]
+    assert job.checkpointer.known_good(9) == Job(tmp_path).checkpointer.known_good(9) == [1]
 
 
 def test_the_host_copy_is_freed_without_the_garbage_collector(tmp_path, monkeypatch):

@@ -6,8 +6,8 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from durax.data.order import Mixture, shuffled
-from durax.data.order.blend import Wish
+from durax.data.order import Interleaver, shuffled
+from durax.data.order.blend import MixtureSpec
 from durax.data.order.cursor import Source
 from durax.data.order.timeline import Timeline, skips_of
 
@@ -27,14 +27,14 @@ PHASES = st.lists(
 )
 
 
-def wish(sizes, phase, identities=NAMES):
+def spec(sizes, phase, identities=NAMES):
     chosen = [n for n in range(3) if phase["weights"][n]]
-    shares = Mixture([phase["weights"][n] for n in chosen]).shares
+    shares = Interleaver([phase["weights"][n] for n in chosen]).shares
     sources = [
         Source(NAMES[n], identities[n], sizes[n], sizes[n], share, seed=7)
         for n, share in zip(chosen, shares, strict=True)
     ]
-    return Wish(sources, phase["length"])
+    return MixtureSpec(sources, phase["length"])
 
 
 def planned(sizes, phases, timeline=None, after=0):
@@ -42,7 +42,7 @@ def planned(sizes, phases, timeline=None, after=0):
     longest = max(phase["length"] for phase in phases)
     for phase in phases:
         if start + phase["steps"] > after:
-            asked = wish(sizes, phase)
+            asked = spec(sizes, phase)
             timeline = timeline.changed(max(start, after), phase["rows"], asked, longest, NAMES)
         start += phase["steps"]
     return timeline
@@ -116,8 +116,8 @@ def test_new_weights_at_row_a_million_go_on_where_each_source_stood():
 def test_longer_rows_or_other_files_start_a_new_epoch_with_a_notice():
     sizes, phase = (64, 64, 64), {"steps": 3, "rows": 1, "length": 8, "weights": (1, 1, 0)}
     begun = planned(sizes, [phase])
-    longer = begun.changed(3, 1, wish(sizes, phase | {"length": 16}), 16, NAMES)
-    edited = begun.changed(3, 1, wish(sizes, phase, "Abc"), 8, "Abc")
+    longer = begun.changed(3, 1, spec(sizes, phase | {"length": 16}), 16, NAMES)
+    edited = begun.changed(3, 1, spec(sizes, phase, "Abc"), 8, "Abc")
     for timeline, epochs, cause in (longer, [1, 1], "blocks of 8"), (edited, [1, 1 / 8], "files"):
         blend = timeline.segments[-1].blend
         assert [cursor.epochs(blend.length) for cursor in blend.cursors] == epochs

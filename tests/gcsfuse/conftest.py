@@ -8,9 +8,9 @@ import sys
 
 import pytest
 
-from tests.events.waiting import wait_until
 from tests.gcsfuse import bucket
 from tests.helpers import ROOT
+from tests.logging.waiting import wait_until
 
 
 class Host:

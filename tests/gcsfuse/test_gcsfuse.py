@@ -11,8 +11,8 @@ from durax.checkpoint.lock import RunLock
 from durax.data import digests
 from durax.data.sources.listing import local_entry
 from durax.errors import DuraxError, InputError, RetryableError
-from durax.events import JsonLinesWriter, read_json_lines
-from durax.events.log import read_events
+from durax.logging import JsonLinesWriter, read_json_lines
+from durax.logging.events import read_events
 from tests.checkpoint.support import Job, assert_same, make_state
 from tests.helpers import free_port, losses, start_job, tiny_arguments
 

@@ -12,10 +12,10 @@ from durax.model.execution import Execution
 from durax.parallel import jax_internals
 from durax.parallel.mesh import create_mesh
 from durax.parallel.sharding import filled
-from durax.training.step import TrainStep
+from durax.train.step import TrainStep
 from tests.helpers import tiny_config
 from tests.kernels.test_accelerator_attention import like_cudnn
-from tests.training.test_step import uneven_rows
+from tests.train.test_step import uneven_rows
 
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2}
 

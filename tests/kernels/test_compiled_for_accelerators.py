@@ -47,11 +47,11 @@ def test_products_lower_with_8_bit_operands(device, kernel, quantization, call, 
 COMPILE = """
 import json, re, sys
 from durax.config import load_config
-from durax.launch.plan_hardware import absent_hardware
+from durax.plan.hardware import absent_hardware
 config = load_config(**json.loads(sys.argv[1]))
 hardware = absent_hardware(config)
 from durax.parallel.mesh import create_mesh
-from durax.training.step import TrainStep
+from durax.train.step import TrainStep
 compiled = TrainStep(config, create_mesh(config, hardware.devices, 1)).lower().compile()
 text = compiled.as_text()
 print(json.dumps({

@@ -9,7 +9,7 @@ import pytest
 from durax.config import load_config
 from durax.config.schema import ACTIVATION_KEYS, MESH_AXES
 from durax.model import remat
-from tests.training.test_step import after_one_update, assert_same_update, make_step
+from tests.train.test_step import after_one_update, assert_same_update, make_step
 
 OFFLOADING = {
     "remat_policy": "custom",

@@ -8,11 +8,10 @@ import pytest
 
 import durax
 from durax.data.batch import NO_LOSS, Batch, has_loss
-from durax.launch.plan import planned_step
 from durax.parallel.sharding import filled
-from durax.training.step import TrainStep
+from durax.plan.plan import planned_step
+from durax.train.step import TrainStep
 from tests.helpers import losses, start_job, tiny_arguments, tiny_config
-from tests.launch.test_plan import stand_in_tpus
 from tests.model.architectures import (
     DELTA_NET,
     LENGTH,
@@ -24,6 +23,7 @@ from tests.model.architectures import (
     random_params,
     run,
 )
+from tests.plan.test_plan import stand_in_tpus
 
 
 def each_document_alone(batch):

@@ -14,7 +14,7 @@ from durax.optim.optimizer import Optimizer
 from durax.optim.rounding import Rounding
 from durax.optim.selection import by_name
 from durax.parallel.sharding import filled
-from durax.training.step import TrainStep
+from durax.train.step import TrainStep
 from tests.helpers import read_lines
 from tests.steps import Driver, assert_close, assert_equal, configure, on_host
 from tests.stock_models import Bigram

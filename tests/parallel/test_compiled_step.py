@@ -9,7 +9,7 @@ import pytest
 from durax.model.execution import Execution
 from durax.model.flops import count_parameters
 from durax.parallel.mesh import create_mesh
-from durax.training.step import TrainStep
+from durax.train.step import TrainStep
 from tests.helpers import tiny_config
 from tests.hlo import collectives
 

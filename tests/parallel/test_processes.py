@@ -8,7 +8,7 @@ import time
 import pytest
 
 from durax.checkpoint.reading import find_checkpoints
-from durax.events.json_lines import read_json_lines
+from durax.logging.json_lines import read_json_lines
 from tests import gcs
 from tests.helpers import ROOT, losses, read_lines, start_job, tiny_arguments
 from tests.trainers import AtStep, saved_steps, tiny_trainer

@@ -11,7 +11,7 @@ import durax
 from durax.cli.main import run_command
 from durax.report import layers, page, sources
 from durax.report.history import read_history
-from tests.evaluation.support import write_lines
+from tests.eval.support import write_lines
 from tests.helpers import losses, tiny_config
 
 

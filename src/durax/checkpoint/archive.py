@@ -23,8 +23,8 @@ from durax.checkpoint.policy import Save
 from durax.checkpoint.reading import none_left
 from durax.checkpoint.rewinds import Rewind, Rewinds
 from durax.errors import DuraxError
-from durax.events import EventLog, iterate_json_lines
-from durax.events.log import EVENTS_FILE
+from durax.logging import EventLog, iterate_json_lines
+from durax.logging.events import EVENTS_FILE
 from durax.parallel import hosts
 
 logger = logging.getLogger(__name__)

@@ -35,7 +35,7 @@ from durax.checkpoint.snapshot import take_snapshot
 from durax.checkpoint.writer import COPY, Order, Writer, timing
 from durax.config import Config
 from durax.errors import DuraxError
-from durax.events import EventLog
+from durax.logging import EventLog
 from durax.parallel import hosts
 
 logger = logging.getLogger(__name__)
@@ -197,13 +197,13 @@ class Checkpointer:
         self._finish_all()
         return self.poll()
 
-    def vouch(self, step: int) -> None:
+    def mark_good(self, step: int) -> None:
         """Training has gone on soundly from every save up to `step`. Cheap enough for each step."""
-        self._retention.vouch(step)
+        self._retention.mark_good(step)
         if self._has_saved and not self._writer.pending:
             self._retention.prune_if_newly_sound([info.step for info in self._writer.unreported])
 
-    def sound_steps(self, before: int) -> list[int]:
+    def known_good(self, before: int) -> list[int]:
         """The vouched steps below `before` that either tier holds, oldest first."""
         self._finish_all()
         self._open()

@@ -30,7 +30,7 @@ from durax.checkpoint.snapshot import describe
 from durax.config import CheckpointConfig
 from durax.config.config import absolute
 from durax.errors import DuraxError, RetryableError
-from durax.events import EventLog
+from durax.logging import EventLog
 from durax.parallel import hosts
 
 logger = logging.getLogger(__name__)

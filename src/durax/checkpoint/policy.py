@@ -41,7 +41,7 @@ def is_rolling(reasons: Sequence[str]) -> bool:
     return NONFINITE not in reasons and not set(reasons) <= {*PERMANENT, BEST}
 
 
-def sound_steps(saves: Iterable[Save], vouched: int | None) -> list[int]:
+def known_good(saves: Iterable[Save], vouched: int | None) -> list[int]:
     """The saves that training has gone on from, given that it has up to step `vouched`."""
     steps = sorted(save.step for save in saves if NONFINITE not in save.reasons)
     return [step for step in steps if vouched is not None and step <= vouched]
@@ -88,7 +88,7 @@ class Policy:
         if vouched is not None:
             # The next in line stays too. If saves came faster than they prove sound, none would.
             on_trial = [s.step for s in saves if s.step > vouched and NONFINITE not in s.reasons]
-            keep |= {*sound_steps(saves, vouched)[-1:], *on_trial[:1]}
+            keep |= {*known_good(saves, vouched)[-1:], *on_trial[:1]}
         return [save.step for save in saves[:-1] if save.step not in keep]
 
     def _ages(self, save: Save) -> bool:

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from durax.checkpoint.archive import Archive
 from durax.checkpoint.background import Holds, Task
 from durax.checkpoint.manifest import DamageError
-from durax.checkpoint.policy import Policy, Save, sound_steps
+from durax.checkpoint.policy import Policy, Save, known_good
 from durax.checkpoint.records import read_record, write_record
 from durax.errors import DuraxError
 from durax.parallel import hosts
@@ -36,7 +36,7 @@ class Retention:
                     self._recorded = record["step"]
                     self._vouched = min(self._recorded, max(self._archive.saves, default=-1))
 
-    def vouch(self, step: int) -> None:
+    def mark_good(self, step: int) -> None:
         self._vouched = step if self._vouched is None else max(step, self._vouched)
 
     def doubt_after(self, step: int) -> None:
@@ -46,7 +46,7 @@ class Retention:
         self._pruned_for = min(step, self._pruned_for)
 
     def sound(self, saves: Iterable[Save]) -> list[int]:
-        return sound_steps(saves, self._vouched)
+        return known_good(saves, self._vouched)
 
     def before_commit(self, step: int) -> None:
         if hosts.index() == 0 and self._recorded >= step:

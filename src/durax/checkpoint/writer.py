@@ -15,7 +15,7 @@ from durax.checkpoint.retention import Retention
 from durax.checkpoint.snapshot import describe
 from durax.config import CheckpointConfig
 from durax.errors import DuraxError
-from durax.events import EventLog
+from durax.logging import EventLog
 
 Timing = dict[str, float]
 COPY = "checkpointer_blocking"

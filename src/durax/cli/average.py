@@ -20,7 +20,7 @@ def run(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
 
     import jax
 
-    from durax.weights.average import average
+    from durax.convert.average import average
 
     # The accelerators may be busy with the run itself.
     jax.config.update("jax_platforms", "cpu")

@@ -9,11 +9,11 @@ from durax.cli.arguments import parse_with_config
 from durax.config import Config
 from durax.data.batch import NO_LOSS, Batch
 from durax.errors import InputError
-from durax.events import read_events
+from durax.logging import read_events
 
 if TYPE_CHECKING:
     from durax.data.tokenizer import Tokenizer
-    from durax.training.campaign import Campaign
+    from durax.train.campaign import RunSchedule
 
 # A document must not be able to steer the terminal.
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -25,14 +25,14 @@ def run(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
     config, options = parse_with_config(parser, arguments)
 
     from durax.checkpoint.reading import open_checkpoint
-    from durax.training.forecast import forecast
-    from durax.training.outset import as_training_would_start, newest_manifest
+    from durax.train.dry_run import planned_schedule
+    from durax.train.resolve import as_training_would_start, newest_manifest
 
     manifest = newest_manifest(config.run_dir)
     config = as_training_would_start(config, manifest)
     if is_branch := bool(config.load_full_state_path and not manifest):
         manifest = open_checkpoint(config.load_full_state_path).manifest
-    campaign = forecast(config, manifest, _devices(config), is_branch=is_branch)
+    campaign = planned_schedule(config, manifest, _devices(config), is_branch=is_branch)
     rows = _rows(config, campaign, options.step)
     if options.json:
         print(json.dumps(rows))
@@ -54,7 +54,7 @@ def _devices(config: Config) -> int:
     return jax.device_count()
 
 
-def _rows(config: Config, campaign: "Campaign", step: int) -> list[dict[str, Any]]:
+def _rows(config: Config, campaign: "RunSchedule", step: int) -> list[dict[str, Any]]:
     from durax.data.tokenizer import load_tokenizer
 
     segment = campaign.timeline.segment_of(step)
@@ -62,7 +62,7 @@ def _rows(config: Config, campaign: "Campaign", step: int) -> list[dict[str, Any
     if not segment.step < step <= last:
         raise InputError(f"--step {step}: this run's known steps are {segment.step + 1} to {last}.")
     data = campaign.data_of(step)
-    if not segment.blend.draws_from(data.wish):
+    if not segment.blend.draws_from(data.mixture):
         raise InputError(
             f"step {step} trained on other files or another max_target_length than this config "
             "has. Give the settings that the run had then."

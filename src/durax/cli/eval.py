@@ -7,10 +7,10 @@ def run(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
     config, _ = parse_with_config(parser, arguments)
 
     from durax.data.vocabulary import refuse_tasks_as_bytes
-    from durax.events.json_lines import to_json
+    from durax.eval.evaluator import load_evaluator
+    from durax.eval.trained import open_trained
+    from durax.logging.json_lines import to_json
     from durax.parallel import hosts
-    from durax.training.evaluation import load_evaluator
-    from durax.training.trained import open_trained
 
     config, model, weights = open_trained(config)
     if weights.checkpoint and (weights.checkpoint.progress.get("data") or {}).get("token_files"):

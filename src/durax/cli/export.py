@@ -17,7 +17,7 @@ def run(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
 
     import jax
 
-    from durax.weights.export import export, select_for_export
+    from durax.convert.export import export, select_for_export
 
     # The accelerators may be busy with the run itself.
     jax.config.update("jax_platforms", "cpu")

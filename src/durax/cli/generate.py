@@ -15,12 +15,12 @@ def run(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
 
     import jax
 
+    from durax.convert.selection import matching_tokenizer, select_weights, unsharded
     from durax.model.sampling import sample
     from durax.model.user_model import load_model
     from durax.parallel import hosts
     from durax.parallel.mesh import create_mesh
-    from durax.training.setup import start_runtime
-    from durax.weights.selection import matching_tokenizer, select_weights, unsharded
+    from durax.parallel.runtime import start_runtime
 
     start_runtime(config)
     config, weights = select_weights(config)

@@ -5,7 +5,7 @@ from typing import Any
 
 from durax.cli.arguments import parse_with_config
 from durax.config import Config
-from durax.launch.plan_hardware import absent_hardware, expected_chips
+from durax.plan.hardware import absent_hardware, expected_chips
 
 # What to print as JSON, what to print as text, and whether it fits.
 Answer = tuple[dict[str, Any], str, bool]
@@ -26,8 +26,8 @@ def run(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
 
 
 def _campaign(config: Config) -> Answer:
-    from durax.launch.campaign import plan_campaign, resolved
-    from durax.launch.plan_text import campaign_text
+    from durax.plan.campaign import plan_campaign, resolved
+    from durax.plan.text import campaign_text
 
     campaign = plan_campaign(resolved(config), expected_chips(config))
     hint = (
@@ -39,8 +39,8 @@ def _campaign(config: Config) -> Answer:
 def _plan(config: Config) -> Answer:
     hardware = absent_hardware(config)  # before JAX loads
 
-    from durax.launch.plan import make_plan
-    from durax.launch.plan_text import plan_text
+    from durax.plan.plan import make_plan
+    from durax.plan.text import plan_text
 
     plan = make_plan(config, hardware)
     return dataclasses.asdict(plan), plan_text(plan), plan.fits
@@ -49,8 +49,8 @@ def _plan(config: Config) -> Answer:
 def _search(config: Config) -> Answer:
     hardware = absent_hardware(config)
 
-    from durax.launch.plan_text import search_text
-    from durax.launch.search import search
+    from durax.plan.search import search
+    from durax.plan.text import search_text
 
     trials = search(config, hardware)
     best, tried = trials[0], [dataclasses.asdict(trial) for trial in trials]

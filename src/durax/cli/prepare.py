@@ -15,7 +15,7 @@ def run(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
     from durax.data.corpus import Corpus, prepare_split
     from durax.data.tokenizer import load_tokenizer
     from durax.data.vocabulary import vocabulary_size
-    from durax.training.outset import as_training_would_start, newest_manifest
+    from durax.train.resolve import as_training_would_start, newest_manifest
 
     config = as_training_would_start(config, newest_manifest(config.run_dir))
     tokenizer = load_tokenizer(config.data)

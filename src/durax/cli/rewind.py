@@ -12,7 +12,7 @@ from durax.checkpoint.rewinds import Rewinds
 from durax.config import LoggingConfig, default_values
 from durax.config.config import absolute
 from durax.errors import InputError
-from durax.events import EventLog
+from durax.logging import EventLog
 from durax.storage import retryable
 
 logger = logging.getLogger(__name__)

@@ -7,8 +7,7 @@ import sys
 
 from durax.cli.arguments import parse_with_config
 from durax.config import Config
-from durax.parallel import distributed
-from durax.training import signals
+from durax.parallel import distributed, signals
 
 logger = logging.getLogger(__name__)
 
@@ -20,8 +19,8 @@ def run(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
 
     import jax
 
-    from durax.trainer import Trainer
-    from durax.training.setup import start_runtime
+    from durax.parallel.runtime import start_runtime
+    from durax.train.trainer import Trainer
 
     start_runtime(config)
     # A process that left by itself would look lost to the others, so they agree to stop instead.

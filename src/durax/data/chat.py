@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from durax.data.formats.records import BadRecord, Conversation
-from durax.data.recipe import Recipe
+from durax.data.recipe import TokenizeOptions
 from durax.data.tokenizer import Tokenizer
 
 # Unicode sets these aside for a program's own use.
@@ -26,7 +26,7 @@ class NoChatTemplate(Exception):
 
 
 class Chat:
-    def __init__(self, tokenizer: Tokenizer, recipe: Recipe) -> None:
+    def __init__(self, tokenizer: Tokenizer, recipe: TokenizeOptions) -> None:
         self._tokenizer, self._recipe = tokenizer, recipe
 
     def encode(self, conversation: Conversation) -> np.ndarray:

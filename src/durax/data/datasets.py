@@ -15,7 +15,7 @@ from durax.data.batch import Batch
 from durax.data.corpus import Corpus, Hosts, prepare_split
 from durax.data.engines import Engine, run_locally
 from durax.data.fingerprint import changes, fingerprint, identities
-from durax.data.order.blend import Blend, Wish
+from durax.data.order.blend import MixtureSpec, MixtureState
 from durax.data.order.cursor import Source
 from durax.data.rows import Rows
 from durax.data.tokenizer import load_tokenizer
@@ -37,12 +37,12 @@ class Dataset(abc.ABC):
 
     def __init__(self, config: Config, sources: Sequence[Source], epochs: int) -> None:
         self._config = config.data
-        self.wish = Wish(sources, config.execution.max_target_length, epochs)
-        self._blend = Blend.start(self.wish)
+        self.mixture = MixtureSpec(sources, config.execution.max_target_length, epochs)
+        self._blend = MixtureState.start(self.mixture)
         self.total_rows = self._blend.end(epochs)  # None when there is no end
 
-    def along(self, blend: Blend, total_rows: int | None) -> Self:
-        """The same sources, in a blend that grants this data's `wish`."""
+    def along(self, blend: MixtureState, total_rows: int | None) -> Self:
+        """The same sources, in a blend that grants this data's `mixture`."""
         other = copy.copy(self)
         other._blend, other.total_rows = blend, total_rows
         return other
@@ -52,7 +52,7 @@ class Dataset(abc.ABC):
 
     def take(self, numbers: np.ndarray) -> Batch:
         """These rows, as NumPy arrays `[len(numbers), length]`. Those past the end are padding."""
-        batch = Batch(*np.zeros((len(Batch._fields), len(numbers), self.wish.length), np.int32))
+        batch = Batch(*np.zeros((len(Batch._fields), len(numbers), self.mixture.length), np.int32))
         real = self._real(numbers)
         for source, places, starts, stops in self._blend.deal(numbers[real]):
             for field, values in zip(batch, self._read(source, starts, stops), strict=True):
@@ -64,7 +64,7 @@ class Dataset(abc.ABC):
         origins, real = [("", "")] * len(numbers), self._real(numbers)
         for source, places, starts, _ in self._blend.deal(numbers[real]):
             for place, file in zip(real[places], self._files(source, starts), strict=True):
-                origins[place] = self.wish.sources[source].name, file
+                origins[place] = self.mixture.sources[source].name, file
         return origins
 
     def _real(self, numbers: np.ndarray) -> np.ndarray:
@@ -106,7 +106,7 @@ class SyntheticData(Dataset):
         self._key = order.scramble(np.array([2 * config.data.data_shuffle_seed + training], "u8"))
 
     def _read(self, source: int, starts: np.ndarray, stops: np.ndarray) -> Batch:
-        length = self.wish.length
+        length = self.mixture.length
         keys = order.scramble(self._key ^ (starts // length).astype(np.uint64))
         states = keys[:, None] + np.arange(length + 1, dtype=np.uint64)
         tokens = order.scramble(states) % self.vocab_size
@@ -143,13 +143,13 @@ class FileData(Dataset):
         rows = self._rows[source]
         if self._config.packing:
             return rows.read_spans(starts, stops)
-        return rows.read(starts // self.wish.length)
+        return rows.read(starts // self.mixture.length)
 
     def _files(self, source: int, starts: np.ndarray) -> list[str]:
         rows = self._rows[source]
         if self._config.packing:
             return rows.files_at(starts)
-        return rows.files(starts // self.wish.length)
+        return rows.files(starts // self.mixture.length)
 
 
 def load_training_data(config: Config, documents: Any = None) -> Dataset:

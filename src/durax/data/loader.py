@@ -6,16 +6,22 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from durax.data import outages
 from durax.data.batch import Batch
 from durax.data.datasets import Dataset
 from durax.parallel.mesh import BatchShape
+from durax.parallel.sharding import stored_array
 
 # Small batches are read many at a time: a read holds the GIL about as long for 1 row as for 100.
 _TOKENS_A_READ = 1 << 15
 _MOST_BATCHES_A_READ = 16
 _READS_AHEAD = 2
+
+
+def batch_template(mesh: Mesh, shape: BatchShape) -> Batch:
+    return Batch(*[stored_array(mesh, (None, "batch", "length"), shape, np.int32)] * 4)
 
 
 class DeviceBatches:

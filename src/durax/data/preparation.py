@@ -11,7 +11,7 @@ from durax.data.digests import REMEMBERED_FROM_BYTES, digest_of, has_decayed, wi
 from durax.data.engines import Engine, Limited, NotPreparedError, run_locally
 from durax.data.files import DataFile, Split
 from durax.data.hosts import Hosts
-from durax.data.recipe import Recipe
+from durax.data.recipe import TokenizeOptions
 from durax.data.shards import Prepared, Shard, plan_shards, prepare_shard
 from durax.data.sources.source import Selection, Source
 from durax.data.store.catalog import CATALOG_VERSION, Catalog, build_catalog, load_catalog
@@ -27,7 +27,7 @@ class Preparation:
 
     config: Config
     split: Split
-    recipe: Recipe
+    recipe: TokenizeOptions
     tokenizer: Tokenizer
     hosts: Hosts
     engine: Engine

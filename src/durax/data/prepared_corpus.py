@@ -9,7 +9,7 @@ import numpy as np
 
 from durax.data import document_index
 from durax.data.digests import digest_of
-from durax.data.recipe import Recipe
+from durax.data.recipe import TokenizeOptions
 from durax.data.sources.sequences import SequenceSource
 from durax.data.sources.source import Source
 from durax.data.store.catalog import Catalog
@@ -31,7 +31,7 @@ class Corpus:
     def __init__(
         self,
         source: Source,
-        recipe: Recipe,
+        recipe: TokenizeOptions,
         catalog: Catalog,
         cache_dir: str,
         mend: Callable[[str, int], None],

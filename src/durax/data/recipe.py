@@ -13,7 +13,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
-class Recipe:
+class TokenizeOptions:
     # Empty where a record is a conversation if it can be.
     columns: tuple[str, ...]
     tokenizer: str
@@ -38,7 +38,7 @@ class Recipe:
         return [self.accepts_ids, self.chat_template, self.completion_only]
 
 
-def make_recipe(data: DataConfig, split: Split, tokenizer: Tokenizer) -> Recipe:
+def make_recipe(data: DataConfig, split: Split, tokenizer: Tokenizer) -> TokenizeOptions:
     bos = tokenizer.bos_id if data.add_bos else None
     eos = tokenizer.eos_id if data.add_eos else None
     if split == "train" and data.add_eos and eos is None:
@@ -49,7 +49,7 @@ def make_recipe(data: DataConfig, split: Split, tokenizer: Tokenizer) -> Recipe:
     if is_sft and columns == ("prompt", "completion"):
         columns = ()
     template = tokenizer.chat_template
-    return Recipe(
+    return TokenizeOptions(
         columns,
         tokenizer.identity,
         prefix,

@@ -19,7 +19,7 @@ from durax.data.formats.readers import Broken, Ids, read_documents
 from durax.data.formats.streams import Advance
 from durax.data.formats.token_files import open_token_file
 from durax.data.pieces import Piece
-from durax.data.recipe import Recipe
+from durax.data.recipe import TokenizeOptions
 from durax.data.store.folder import Part, ShardFolder
 from durax.data.store.part_writer import Item, PartWriter, Separator
 from durax.data.tokenizer import Tokenizer
@@ -45,7 +45,7 @@ class Prepared(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Shard:
     spans: tuple[Span, ...]
-    recipe: Recipe
+    recipe: TokenizeOptions
     part_size: int
     cache_dir: str
     key: str
@@ -77,7 +77,7 @@ class _HoldsIds(Exception):
     pass
 
 
-def plan_shards(files: list[DataFile], recipe: Recipe, cache_dir: str) -> list[Shard]:
+def plan_shards(files: list[DataFile], recipe: TokenizeOptions, cache_dir: str) -> list[Shard]:
     shards, settings = [], recipe.for_text
     for spans in _divide(files):
         contents = [[content_of(span.file), span.start, span.stop] for span in spans]

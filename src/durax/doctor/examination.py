@@ -7,9 +7,9 @@ from durax.config.phases import read_phases
 from durax.doctor import hardware, kernels, output, software, step
 from durax.doctor.check import Check
 from durax.parallel.mesh import create_mesh
-from durax.training.recipe import with_vocabulary
-from durax.training.setup import start_runtime
-from durax.weights.start import find_start
+from durax.parallel.runtime import start_runtime
+from durax.train.phase_setup import with_vocabulary
+from durax.train.starting_point import find_start
 
 
 def examine(config: Config) -> Iterator[Check]:

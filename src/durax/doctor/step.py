@@ -17,8 +17,8 @@ from durax.data.loader import DeviceBatches
 from durax.doctor.check import Check, agreed
 from durax.errors import DuraxError, InputError
 from durax.parallel import accelerators, hosts
-from durax.training.recipe import Programs, programs_of
-from durax.training.step import TrainStep
+from durax.train.phase_setup import Programs, programs_of
+from durax.train.step import TrainStep
 
 _WARM_UP_STEPS, _TIMED_STEPS = 2, 5
 

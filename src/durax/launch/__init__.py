@@ -1,1 +1,1 @@
-"""From a config to a cluster: planning a run, and submitting it to XPK, a JobSet or Slurm."""
+"""Submitting a run to a cluster. Nothing here imports JAX."""

@@ -11,7 +11,7 @@ from durax.config import ModelConfig
 from durax.kernels.attention import attention
 from durax.kernels.masking import dot_product_attention
 from durax.model.context import Context, LayerCache
-from durax.model.draws import Draws
+from durax.model.draws import HashRng
 from durax.model.layer_kinds import LayerKind
 from durax.model.layers import Linear, Norm, new_norm, vector
 from durax.model.rope import rotate
@@ -19,7 +19,7 @@ from durax.parallel.sharding import constrain
 
 
 class Attention(nnx.Module):
-    def __init__(self, config: ModelConfig, draws: Draws) -> None:
+    def __init__(self, config: ModelConfig, draws: HashRng) -> None:
         self.config = config
         embed, head = {"embed": config.emb_dim}, {"head_dim": config.head_dim}
         # Each key-value head sits beside its queries, so tensor parallelism splits them together.

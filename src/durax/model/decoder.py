@@ -12,7 +12,7 @@ from flax import nnx
 from durax.config import ModelConfig
 from durax.data.batch import Batch
 from durax.model.context import Context, LayerCache, Statistics
-from durax.model.draws import Draws
+from durax.model.draws import HashRng
 from durax.model.embedding import Embedding, Head, logit_divisor
 from durax.model.execution import Execution
 from durax.model.layer import Layer, Replacements
@@ -27,7 +27,7 @@ Cache = dict[str, LayerCache]  # by group, with its layers stacked on axis 0
 
 
 class Decoder(nnx.Module):
-    def __init__(self, config: ModelConfig, replacements: Replacements, draws: Draws) -> None:
+    def __init__(self, config: ModelConfig, replacements: Replacements, draws: HashRng) -> None:
         self.config = config
         self.embedding = Embedding(config, draws)
         # A group is one Layer whose parameters are stacked on axis 0, scanned or not.
@@ -118,7 +118,7 @@ class Decoder(nnx.Module):
 def _new_stack(
     config: ModelConfig, kind: LayerKind, replacements: Replacements, seeds: jax.Array
 ) -> Layer:
-    return jax.vmap(lambda seed: Layer(config, kind, replacements, Draws(seed)))(seeds)
+    return jax.vmap(lambda seed: Layer(config, kind, replacements, HashRng(seed)))(seeds)
 
 
 def _run_layer(kind: LayerKind, x: jax.Array, context: Context, own: Any) -> Any:

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec
 from durax.config import ModelConfig
 from durax.model.context import Context, LayerCache
 from durax.model.delta_rule import gated_delta_rule
-from durax.model.draws import Draws
+from durax.model.draws import HashRng
 from durax.model.layer_kinds import LayerKind
 from durax.model.layers import Layout, Linear, Norm, random_normal, vector
 from durax.parallel.sharding import constrain, mesh_axes, on_each_shard, shard_count
@@ -22,7 +22,7 @@ from durax.parallel.sharding import constrain, mesh_axes, on_each_shard, shard_c
 class DeltaNet(nnx.Module):
     """Each key head serves a few value heads. `heads` counts key heads, with those beside them."""
 
-    def __init__(self, config: ModelConfig, draws: Draws) -> None:
+    def __init__(self, config: ModelConfig, draws: HashRng) -> None:
         self.config = config
         embed, heads = {"embed": config.emb_dim}, {"heads": config.gdn_num_key_heads}
         value_heads = config.gdn_num_value_heads

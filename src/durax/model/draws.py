@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 
-class Draws:
+class HashRng:
     """Each call gives new numbers."""
 
     def __init__(self, seed: jax.Array) -> None:

@@ -7,7 +7,7 @@ from flax import nnx
 
 from durax.config import ModelConfig
 from durax.kernels.rows import take_rows
-from durax.model.draws import Draws
+from durax.model.draws import HashRng
 from durax.model.layers import Layout, random_normal
 from durax.parallel.sharding import constrain, mesh_axes, on_each_shard, shard_count, spec
 
@@ -29,7 +29,7 @@ def logit_divisor(config: ModelConfig) -> float:
 
 
 class Embedding(nnx.Module):
-    def __init__(self, config: ModelConfig, draws: Draws) -> None:
+    def __init__(self, config: ModelConfig, draws: HashRng) -> None:
         self.factor = embedding_factor(config)
         # A table that is also an unscaled head has to start small, or the first logits are huge.
         is_raw_head = config.logits_via_embedding and not config.normalize_embedding_logits
@@ -45,7 +45,7 @@ class Embedding(nnx.Module):
 
 
 class Head(nnx.Module):
-    def __init__(self, config: ModelConfig, draws: Draws) -> None:
+    def __init__(self, config: ModelConfig, draws: HashRng) -> None:
         self.kernel = _table(config, "vocab", config.vocab_size, _base_width(config) ** -0.5, draws)
 
 
@@ -61,7 +61,9 @@ def for_the_loss(hidden: jax.Array, head: jax.Array) -> tuple[jax.Array, jax.Arr
     return hidden, head if is_even else constrain(head)
 
 
-def _table(config: ModelConfig, name: str, rows: int, deviation: float, draws: Draws) -> nnx.Param:
+def _table(
+    config: ModelConfig, name: str, rows: int, deviation: float, draws: HashRng
+) -> nnx.Param:
     axes = {name: rows, "embed": config.emb_dim}
     return random_normal(draws, axes, deviation, Layout(tuple(axes), "embedding"))
 

@@ -12,7 +12,7 @@ from durax.config import ModelConfig
 from durax.kernels.grouped_matmul import grouped_matmul
 from durax.kernels.rows import take_rows
 from durax.model.context import Context, Statistics
-from durax.model.draws import Draws
+from durax.model.draws import HashRng
 from durax.model.execution import Execution
 from durax.model.expert_parallel import visit_split_experts
 from durax.model.layers import Layout, Linear, activate
@@ -28,7 +28,7 @@ class _Matrices(NamedTuple):
 
 
 class Experts(nnx.Module):
-    def __init__(self, config: ModelConfig, draws: Draws) -> None:
+    def __init__(self, config: ModelConfig, draws: HashRng) -> None:
         self.config, bias = config, config.mlp_bias
         embed, choices = {"embed": config.emb_dim}, {"choices": config.num_experts}
         self.router = Linear(config, embed, choices, draws, bias)

@@ -7,7 +7,7 @@ from flax import nnx
 
 from durax.config import ModelConfig
 from durax.model.decoder import Decoder
-from durax.model.draws import Draws
+from durax.model.draws import HashRng
 from durax.model.layer import Replacements
 from durax.model.layer_kinds import layer_kinds
 
@@ -23,7 +23,7 @@ def training_flops_per_token(config: ModelConfig, length: int) -> float:
 @functools.cache
 def _outline(config: ModelConfig) -> Decoder:
     """The decoder with shapes in place of arrays."""
-    return jax.eval_shape(lambda seed: Decoder(config, Replacements(), Draws(seed)), 0)
+    return jax.eval_shape(lambda seed: Decoder(config, Replacements(), HashRng(seed)), 0)
 
 
 def parameters_of(decoder: Decoder) -> int:

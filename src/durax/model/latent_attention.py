@@ -13,7 +13,7 @@ from jax.ad_checkpoint import checkpoint_name
 from durax.config import ModelConfig
 from durax.model.attention import appended, attend, attention_products, new_sinks
 from durax.model.context import Context, LayerCache
-from durax.model.draws import Draws
+from durax.model.draws import HashRng
 from durax.model.layer_kinds import LayerKind
 from durax.model.layers import Linear, Norm
 from durax.model.rope import rotate, yarn_gain
@@ -24,7 +24,7 @@ _LATENT_EPSILON = 1e-6
 
 
 class LatentAttention(nnx.Module):
-    def __init__(self, config: ModelConfig, draws: Draws) -> None:
+    def __init__(self, config: ModelConfig, draws: HashRng) -> None:
         self.config = config
         embed, bias = {"embed": config.emb_dim}, config.attention_bias
         query_rank, rank = config.q_lora_rank, config.kv_lora_rank

@@ -12,7 +12,7 @@ from durax.config import ModelConfig
 from durax.model.attention import Attention
 from durax.model.context import Context, LayerCache, Statistics
 from durax.model.delta_net import DeltaNet
-from durax.model.draws import Draws
+from durax.model.draws import HashRng
 from durax.model.experts import Experts
 from durax.model.latent_attention import LatentAttention
 from durax.model.layer_kinds import LayerKind
@@ -24,13 +24,13 @@ from durax.parallel.sharding import constrain
 class Replacements(NamedTuple):
     """What makes the user's own modules, where they stand in for ours."""
 
-    attention: Callable[[Draws], nnx.Module] | None = None
-    mlp: Callable[[Draws], nnx.Module] | None = None
+    attention: Callable[[HashRng], nnx.Module] | None = None
+    mlp: Callable[[HashRng], nnx.Module] | None = None
 
 
 class Layer(nnx.Module):
     def __init__(
-        self, config: ModelConfig, kind: LayerKind, replacements: Replacements, draws: Draws
+        self, config: ModelConfig, kind: LayerKind, replacements: Replacements, draws: HashRng
     ) -> None:
         def norm_if(is_wanted: bool) -> Norm | None:
             return new_norm(config, config.emb_dim) if is_wanted else None
@@ -72,7 +72,7 @@ def _through(norm: Norm | None, x: jax.Array) -> jax.Array:
 
 
 def _new_mixer(
-    config: ModelConfig, kind: LayerKind, replacements: Replacements, draws: Draws
+    config: ModelConfig, kind: LayerKind, replacements: Replacements, draws: HashRng
 ) -> Any:
     """Each kind also has `empty_cache` for sampling, and `mixing_products` for counting FLOPs."""
     if kind.has_delta_net:
@@ -84,7 +84,9 @@ def _new_mixer(
     return Attention(config, draws)
 
 
-def _new_mlp(config: ModelConfig, kind: LayerKind, replacements: Replacements, draws: Draws) -> Any:
+def _new_mlp(
+    config: ModelConfig, kind: LayerKind, replacements: Replacements, draws: HashRng
+) -> Any:
     if kind.has_experts:
         return Experts(config, draws)
     if replacements.mlp:

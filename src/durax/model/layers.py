@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from durax.config import ModelConfig
 from durax.kernels.matmul import matmul
-from durax.model.draws import Draws
+from durax.model.draws import HashRng
 
 Axes = Mapping[str, int]
 
@@ -52,7 +52,7 @@ def vector(axes: Axes, value: ArrayLike = 0.0) -> nnx.Param:
     return nnx.Param(jnp.full(tuple(axes.values()), value), role=Layout(tuple(axes), "vector"))
 
 
-def random_normal(draws: Draws, axes: Axes, deviation: float, layout: Layout) -> nnx.Param:
+def random_normal(draws: HashRng, axes: Axes, deviation: float, layout: Layout) -> nnx.Param:
     return nnx.Param(deviation * draws.normal(*axes.values()), role=layout)
 
 
@@ -64,7 +64,7 @@ class Linear(nnx.Module):
         config: ModelConfig,
         inputs: Axes,
         outputs: Axes,
-        draws: Draws,
+        draws: HashRng,
         bias: bool = False,
         parts: tuple[int, ...] = (),
         copies: Axes | None = None,

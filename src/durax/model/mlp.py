@@ -6,13 +6,13 @@ from jax.ad_checkpoint import checkpoint_name
 
 from durax.config import ModelConfig
 from durax.model.context import Context, Statistics
-from durax.model.draws import Draws
+from durax.model.draws import HashRng
 from durax.model.layers import Linear, activate
 from durax.parallel.sharding import constrain
 
 
 class Mlp(nnx.Module):
-    def __init__(self, config: ModelConfig, width: int, draws: Draws) -> None:
+    def __init__(self, config: ModelConfig, width: int, draws: HashRng) -> None:
         self.activations, self.limit = config.mlp_activations, config.mlp_activations_limit
         embed, mlp, count = {"embed": config.emb_dim}, {"mlp": width}, len(self.activations)
         fused = {"fused": count, **mlp}

@@ -16,7 +16,7 @@ from durax.data.batch import Batch, has_loss
 from durax.kernels.loss import LossOptions, cross_entropy
 from durax.kernels.masking import soft_capped
 from durax.model.decoder import Cache, Decoder
-from durax.model.draws import Draws
+from durax.model.draws import HashRng
 from durax.model.embedding import for_the_loss
 from durax.model.execution import Execution
 from durax.model.flops import flops_of, parameters_of
@@ -72,7 +72,7 @@ class Model:
             yield
 
     def _new_decoder(self, seed: Any) -> Decoder:
-        return Decoder(self.config, self._replacements, Draws(seed))
+        return Decoder(self.config, self._replacements, HashRng(seed))
 
     def _decoder(self, params: Params) -> Decoder:
         named = flatten_dict(params)

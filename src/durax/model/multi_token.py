@@ -11,7 +11,7 @@ from flax import nnx
 from durax.config import ModelConfig
 from durax.data.batch import NO_LOSS, Batch
 from durax.model.context import Context, Statistics
-from durax.model.draws import Draws
+from durax.model.draws import HashRng
 from durax.model.layer import Layer, Replacements
 from durax.model.layer_kinds import LayerKind
 from durax.model.layers import Linear, new_norm
@@ -30,7 +30,7 @@ def looking_ahead(batch: Batch, depth: int) -> Batch:
 
 
 class Predictor(nnx.Module):
-    def __init__(self, config: ModelConfig, replacements: Replacements, draws: Draws) -> None:
+    def __init__(self, config: ModelConfig, replacements: Replacements, draws: HashRng) -> None:
         width, rotates = config.emb_dim, config.rope_type != "none"
         self.kind = LayerKind("mtp", False, config.num_experts > 1, window=0, rotates=rotates)
         self.embedding_norm, self.state_norm = new_norm(config, width), new_norm(config, width)

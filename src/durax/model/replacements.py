@@ -14,13 +14,13 @@ from durax.config import Config
 from durax.model import user_layouts
 from durax.model.attention import attention_products
 from durax.model.context import Context, Statistics
-from durax.model.draws import Draws
+from durax.model.draws import HashRng
 from durax.model.layer import Replacements
 from durax.model.layer_kinds import LayerKind
 
 
 class UserAttention(nnx.Module):
-    def __init__(self, config: Config, factory: Callable[..., Any], draws: Draws) -> None:
+    def __init__(self, config: Config, factory: Callable[..., Any], draws: HashRng) -> None:
         self.config, self.module = config.model, _build(config, factory, draws)
 
     def __call__(
@@ -37,7 +37,7 @@ class UserAttention(nnx.Module):
 
 
 class UserMlp(nnx.Module):
-    def __init__(self, config: Config, factory: Callable[..., Any], draws: Draws) -> None:
+    def __init__(self, config: Config, factory: Callable[..., Any], draws: HashRng) -> None:
         self.module = _build(config, factory, draws)
 
     def __call__(
@@ -66,7 +66,7 @@ def _load(config: Config, key: str, arguments: dict[str, Any]) -> Callable[..., 
     usage = f"It is called with (config, rngs), and its module with ({', '.join(arguments)})"
     try:
         output = jax.eval_shape(
-            lambda seed, *arrays: _build(config, factory, Draws(seed))(*arrays),
+            lambda seed, *arrays: _build(config, factory, HashRng(seed))(*arrays),
             0,
             *arguments.values(),
         )
@@ -79,7 +79,7 @@ def _load(config: Config, key: str, arguments: dict[str, Any]) -> Callable[..., 
     return factory
 
 
-def _build(config: Config, factory: Callable[..., Any], draws: Draws) -> Any:
+def _build(config: Config, factory: Callable[..., Any], draws: HashRng) -> Any:
     with user_layouts.building():
         module = factory(config, nnx.Rngs(jax.random.key(draws.seeds())))
     if not isinstance(module, nnx.Module):

@@ -10,14 +10,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from durax.model.draws import Draws
+from durax.model.draws import HashRng
 
 
 class Rounding:
     """The noise follows from the seed and each number's place, so no state or mesh changes it."""
 
     def __init__(self, seed: jax.Array) -> None:
-        self._draws = Draws(seed)
+        self._draws = HashRng(seed)
 
     def __call__(self, exact: jax.Array, dtype: Any) -> jax.Array:
         if dtype != jnp.bfloat16:

@@ -13,7 +13,7 @@ import yaml
 from durax import storage
 from durax.config import stored
 from durax.errors import InputError
-from durax.events.json_lines import plain
+from durax.logging.json_lines import plain
 from durax.report import metrics
 from durax.report.history import History, NoRun, read_history
 from durax.report.metrics import EMPTY

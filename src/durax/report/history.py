@@ -10,9 +10,9 @@ import numpy as np
 
 from durax import storage
 from durax.errors import InputError
-from durax.events import iterate_json_lines, read_events
-from durax.events.json_lines import plain
-from durax.events.log import EVENTS_FILE
+from durax.logging import iterate_json_lines, read_events
+from durax.logging.events import EVENTS_FILE
+from durax.logging.json_lines import plain
 from durax.report import metrics, wall_time
 from durax.report.account import account, find_starts
 from durax.report.attempts import (

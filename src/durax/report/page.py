@@ -14,7 +14,7 @@ from durax.report.history import History
 from durax.report.markup import NOTHING, count, duration, moment, quantity, setting, shorten, tag
 from durax.report.metrics import EMPTY
 from durax.report.timeline import timeline_figure
-from durax.training.changes import EVALUATION_KEYS
+from durax.train.config_diff import EVALUATION_KEYS
 
 _ACTIVITIES = {
     "training": ("Training", "steps that lasted"),

@@ -17,7 +17,7 @@ from durax.data.formats.records import (
 )
 from durax.data.formats.streams import Advance, bad_input
 from durax.data.formats.text import read_text
-from durax.data.recipe import Recipe
+from durax.data.recipe import TokenizeOptions
 
 _NOT_TEXT = (
     "the column holds a list of numbers. "
@@ -45,7 +45,9 @@ class Broken(NamedTuple):
 Document = Iterable[str] | Ids | Broken
 
 
-def read_documents(span: Span, recipe: Recipe, chat: Chat, advance: Advance) -> Iterator[Document]:
+def read_documents(
+    span: Span, recipe: TokenizeOptions, chat: Chat, advance: Advance
+) -> Iterator[Document]:
     """Each document in order. One whose text is null or empty has no text in its fragments."""
     file = span.file
     if file.format == "text":

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from durax.data.order.cursor import Cursor, Source
-from durax.data.order.shuffle import Mixture
+from durax.data.order.shuffle import Interleaver
 
 
-class Wish(NamedTuple):
+class MixtureSpec(NamedTuple):
     """The rows that a phase asks for."""
 
     sources: Sequence[Source]
@@ -20,7 +20,7 @@ class Wish(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Blend:
+class MixtureState:
     length: int
     # Every source that the run has read, as it stands before row 0.
     cursors: tuple[Cursor, ...]
@@ -32,43 +32,43 @@ class Blend:
     @classmethod
     def start(
         cls,
-        wish: Wish,
+        spec: MixtureSpec,
         cursors: Sequence[Cursor] = (),
         longest: int = 0,
         in_use: Collection[str] = (),
-    ) -> "Blend":
+    ) -> "MixtureState":
         """Go on from `cursors`. `longest` and the identities `in_use` are those of all phases."""
         cursors, notices = list(cursors), []
         members: list[int] = []
-        for source in wish.sources:
+        for source in spec.sources:
             number = _find(cursors, source, members, in_use)
             # Sources with the same seed would all be shuffled alike.
             seed = None if source.seed is None else number << 32 | source.seed
             # The rows of a source that isn't packed are made for one length.
-            block = max(longest, wish.length) if source.is_packed else wish.length
+            block = max(longest, spec.length) if source.is_packed else spec.length
             fresh = Cursor(source.name, source.identity, source.tokens, source.extent, seed, block)
             if number == len(cursors):
                 if not source.is_packed and any(each.name == source.name for each in cursors):
                     cause = "with packing=false each length has rows of its own"
                     notices.append(f"{source.name} starts a new epoch, since {cause}")
                 cursors.append(fresh)
-            elif cause := _why_it_cannot_go_on(cursors[number], source, wish.length):
-                cursors[number] = _in_next_epoch(cursors[number], fresh, wish.epochs)
+            elif cause := _why_it_cannot_go_on(cursors[number], source, spec.length):
+                cursors[number] = _in_next_epoch(cursors[number], fresh, spec.epochs)
                 notices.append(f"{source.name} starts a new epoch, since {cause}")
             else:
                 cursors[number] = dataclasses.replace(cursors[number], name=source.name)
             members.append(number)
-        shares = tuple(source.share for source in wish.sources)
-        return cls(wish.length, tuple(cursors), tuple(members), shares, tuple(notices))
+        shares = tuple(source.share for source in spec.sources)
+        return cls(spec.length, tuple(cursors), tuple(members), shares, tuple(notices))
 
-    def grants(self, wish: Wish) -> bool:
-        shares = tuple(source.share for source in wish.sources)
-        return self.draws_from(wish) and self.shares == shares
+    def grants(self, spec: MixtureSpec) -> bool:
+        shares = tuple(source.share for source in spec.sources)
+        return self.draws_from(spec) and self.shares == shares
 
-    def draws_from(self, wish: Wish) -> bool:
-        """Whether it has the wish's sources and length, in whatever shares."""
+    def draws_from(self, spec: MixtureSpec) -> bool:
+        """Whether it has the spec's sources and length, in whatever shares."""
         own = [self.cursors[number].identity for number in self.members]
-        return self.length == wish.length and own == [source.identity for source in wish.sources]
+        return self.length == spec.length and own == [source.identity for source in spec.sources]
 
     def deal(self, rows: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray, np.ndarray]]:
         """For each member with any of these rows: its place among the members, the rows' places
@@ -109,13 +109,13 @@ class Blend:
         return fields | {"cursors": cursors}
 
     @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "Blend":
+    def from_json(cls, stored: dict[str, Any]) -> "MixtureState":
         cursors = tuple(Cursor(**cursor) for cursor in stored["cursors"])
         return cls(stored["length"], cursors, tuple(stored["members"]), tuple(stored["shares"]))
 
     @property
-    def _mixture(self) -> Mixture:
-        return Mixture.of_shares(self.shares)
+    def _mixture(self) -> Interleaver:
+        return Interleaver.of_shares(self.shares)
 
 
 def _find(cursors: list[Cursor], source: Source, taken: list[int], in_use: Collection[str]) -> int:

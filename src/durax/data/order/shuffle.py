@@ -51,7 +51,7 @@ def turn_of_last_row(epoch: int, size: int, seed: int) -> int:
     return int(shuffled(np.array([epoch * size + size - 1]), size, seed, backwards=True)[0])
 
 
-class Mixture:
+class Interleaver:
     """Deals positions to sources in proportion, evenly spread, with no state."""
 
     def __init__(self, weights: Sequence[float]) -> None:
@@ -59,7 +59,7 @@ class Mixture:
         self.shares = [max(1, round(weight / total * _WEIGHT_UNITS)) for weight in weights]
 
     @classmethod
-    def of_shares(cls, shares: Sequence[int]) -> "Mixture":
+    def of_shares(cls, shares: Sequence[int]) -> "Interleaver":
         """With exactly these shares, which rounding again could move."""
         mixture = cls(shares)
         mixture.shares = list(shares)

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from durax.data.order.blend import Blend, Wish
+from durax.data.order.blend import MixtureSpec, MixtureState
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,7 +15,7 @@ class Segment:
     rows_per_step: int
     row: int
     end: int | None  # rows from this one on are padding
-    blend: Blend
+    blend: MixtureState
 
     def row_after(self, step: int) -> int:
         row = self.row + (step - self.step) * self.rows_per_step
@@ -56,18 +56,23 @@ class Timeline:
         return Timeline(tuple(segment for segment in self.segments if segment.step < step))
 
     def changed(
-        self, step: int, rows_per_step: int, wish: Wish, longest: int, in_use: Collection[str]
+        self,
+        step: int,
+        rows_per_step: int,
+        spec: MixtureSpec,
+        longest: int,
+        in_use: Collection[str],
     ) -> "Timeline":
         """With these rows after `step`. Asking for what is there already changes nothing."""
         last = self.segments[-1] if self.segments else None
         row = last.row_after(step) if last else 0
-        if last and last.blend.grants(wish):
+        if last and last.blend.grants(spec):
             # The same cursors, under the names that their sources have now.
-            blend = Blend.start(wish, last.blend.cursors)
+            blend = MixtureState.start(spec, last.blend.cursors)
         else:
             cursors = last.blend.cursors_at(row) if last else ()
-            blend, row = Blend.start(wish, cursors, longest, in_use), 0
-        segment = Segment(step, rows_per_step, row, blend.end(wish.epochs), blend)
+            blend, row = MixtureState.start(spec, cursors, longest, in_use), 0
+        segment = Segment(step, rows_per_step, row, blend.end(spec.epochs), blend)
         if last and segment == dataclasses.replace(last, step=step, row=last.row_after(step)):
             return self
         return self._then(segment)
@@ -86,7 +91,9 @@ class Timeline:
 
     @classmethod
     def from_json(cls, stored: list[dict[str, Any]]) -> "Timeline":
-        fields: list[Any] = [each | {"blend": Blend.from_json(each["blend"])} for each in stored]
+        fields: list[Any] = [
+            each | {"blend": MixtureState.from_json(each["blend"])} for each in stored
+        ]
         return cls(tuple(Segment(**each) for each in fields))
 
 

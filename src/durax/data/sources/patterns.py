@@ -10,7 +10,7 @@ from durax.config import Config
 from durax.config.config import absolute
 from durax.config.schema import DataConfig
 from durax.data.files import Split
-from durax.data.recipe import Recipe
+from durax.data.recipe import TokenizeOptions
 from durax.data.sources import builtin, hub_dataset
 from durax.data.sources.selection import Reading
 from durax.data.sources.source import FileSource, Source
@@ -18,7 +18,11 @@ from durax.data.tokenizer import ByteTokenizer, Tokenizer
 
 
 def find_sources(
-    config: Config, split: Split, tokenizer: Tokenizer, recipe: Recipe, has_documents: bool = False
+    config: Config,
+    split: Split,
+    tokenizer: Tokenizer,
+    recipe: TokenizeOptions,
+    has_documents: bool = False,
 ) -> list[Source]:
     """Training patterns without weights make one source together. Otherwise each is its own."""
     key, data = f"{split}_files", config.data
@@ -70,7 +74,7 @@ def _located(data: DataConfig, pattern: str) -> str:
     return absolute(os.path.join(data.dataset_path, data.hf_data_dir, pattern))
 
 
-def _reading(config: Config, key: str, tokenizer: Tokenizer, recipe: Recipe) -> Reading:
+def _reading(config: Config, key: str, tokenizer: Tokenizer, recipe: TokenizeOptions) -> Reading:
     encoding = codecs.lookup(config.data.data_encoding or "utf-8").name
     return Reading(
         key,

@@ -8,7 +8,7 @@ import numpy as np
 from durax.data.document_index import IndexWriter
 from durax.data.formats.readers import Broken, Ids
 from durax.data.pieces import Piece
-from durax.data.recipe import Recipe
+from durax.data.recipe import TokenizeOptions
 from durax.data.store.checksums import Sink
 from durax.data.store.folder import Part
 from durax.data.tokenizer import Tokenizer
@@ -32,7 +32,7 @@ class PartWriter:
         index: Sink,
         dtype: str,
         tokenizer: Tokenizer,
-        recipe: Recipe,
+        recipe: TokenizeOptions,
         carried: int | None,
     ) -> None:
         self._stream, self._tokenizer, self._carried = stream, tokenizer, carried

@@ -1,0 +1,124 @@
+"""The mean of several checkpoints' weights, as a checkpoint. One array is in memory at a time."""
+
+import dataclasses
+import logging
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax.traverse_util import unflatten_dict
+
+from durax import storage
+from durax.checkpoint import store
+from durax.checkpoint.files import files_at
+from durax.checkpoint.integrity import take_inventory
+from durax.checkpoint.loading import load_arrays
+from durax.checkpoint.manifest import MANIFEST, DamageError
+from durax.checkpoint.reading import SavedCheckpoint, open_checkpoint
+from durax.checkpoint.snapshot import HostArray, describe
+from durax.config import ModelConfig, stored
+from durax.config.config import absolute
+from durax.convert.hf.architecture import differences
+from durax.convert.kept_tokenizer import copy_kept_tokenizer
+from durax.convert.sources import tokenizer_beside
+from durax.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+
+def average(locations: Sequence[str], out: str) -> None:
+    """`out` gets the mean, with the settings and the tokenizer of the latest step among them."""
+    out = absolute(out)
+    checkpoints = sorted(map(open_checkpoint, locations), key=lambda each: each.manifest.step)
+    latest = checkpoints[-1]
+    for checkpoint in checkpoints:
+        _check_same_model(checkpoint, latest)
+    if not storage.is_remote(out) and storage.path(out).is_file():
+        raise InputError(f"--out {out} is a file. Give a new or an empty folder.")
+    storage.make_folder(out)
+    files = files_at(out)
+    with storage.retryable(f"write {out}"):
+        if held := files.sizes(out):
+            raise InputError(f"--out {out} holds {min(held)}. Give a new or an empty folder.")
+        logger.info("Averaging %s", ", ".join(checkpoint.path for checkpoint in checkpoints))
+        try:
+            _write(checkpoints, out)
+        except BaseException:
+            for name in files.sizes(out):
+                files.remove(f"{out}/{name}")
+            raise
+
+
+def _shapes(checkpoint: SavedCheckpoint) -> dict[str, tuple[int, ...]]:
+    arrays = checkpoint.manifest.arrays.items()
+    return {name: tuple(array["shape"]) for name, array in arrays if name.startswith("params.")}
+
+
+def _check_same_model(checkpoint: SavedCheckpoint, latest: SavedCheckpoint) -> None:
+    first, second = stored(checkpoint.config), stored(latest.config)
+    models = (ModelConfig(**{k: c[k] for k in ModelConfig.model_fields}) for c in (first, second))
+    problem = f"{checkpoint.path} and {latest.path} are different models"
+    if keys := differences(*models):
+        raise InputError(f"{problem}: {keys[0]} is {first[keys[0]]} and {second[keys[0]]}.")
+    if unequal := _shapes(checkpoint).items() ^ _shapes(latest).items():
+        raise InputError(f"{problem}: they differ in {min(unequal)[0]}.")
+    if first["tokenizer_path"] != second["tokenizer_path"]:
+        logger.warning(
+            "%s had the tokenizer %s. The average takes %s.",
+            checkpoint.path,
+            first["tokenizer_path"],
+            second["tokenizer_path"],
+        )
+
+
+def _write(checkpoints: list[SavedCheckpoint], out: str) -> None:
+    latest = checkpoints[-1]
+    arrays: dict[str, dict[str, Any]] = {}
+    tree: dict[str, HostArray] = {}
+    for name, shape in _shapes(latest).items():
+        mean = _mean(checkpoints, name, shape)
+        whole = HostArray(shape, mean.dtype, shape, {(0,) * len(shape): mean}, replicas={})
+        arrays |= describe({name: whole})
+        store.write_whole(out, {name: whole})
+        tree[name] = dataclasses.replace(whole, shards={})
+        del mean, whole
+    store.describe_tree(out, unflatten_dict(tree, sep="."))
+    storage.write_atomically(f"{out}/commit_success.txt", b"Written by Durax.\n")
+    progress = {k: v for k, v in latest.progress.items() if k in ("data", "phase_settings")}
+    manifest = dataclasses.replace(
+        latest.manifest,
+        reasons=["average"],
+        metrics={},
+        time=time.time(),
+        progress=progress | {"averaged": [checkpoint.path for checkpoint in checkpoints]},
+        arrays=arrays,
+        files=take_inventory(out),
+    )
+    if kept := tokenizer_beside(latest):
+        copy_kept_tokenizer(kept, out)
+    # Last, since it is what makes the folder a checkpoint.
+    storage.write_atomically(f"{out}/{MANIFEST}", manifest.encode())
+
+
+def _mean(checkpoints: list[SavedCheckpoint], name: str, shape: tuple[int, ...]) -> np.ndarray:
+    dtype = jnp.dtype(checkpoints[-1].manifest.arrays[name]["dtype"])
+    if not jnp.issubdtype(dtype, jnp.floating):
+        return _read(checkpoints[-1], name, jax.ShapeDtypeStruct(shape, dtype))
+    mean = np.zeros(shape, np.float32)
+    for count, checkpoint in enumerate(checkpoints, 1):
+        # Unlike a sum that is divided, this gives back exactly a weight that never moved.
+        change = _read(checkpoint, name, jax.ShapeDtypeStruct(shape, np.float32)) - mean
+        change /= count
+        mean += change
+    return mean.astype(dtype, copy=False)
+
+
+def _read(checkpoint: SavedCheckpoint, name: str, template: jax.ShapeDtypeStruct) -> np.ndarray:
+    # SavedCheckpoint.load would fall back to an older step, and mix two in one average.
+    try:
+        return np.asarray(load_arrays(checkpoint.path, checkpoint.manifest, {name: template})[name])
+    except DamageError as damage:
+        raise DamageError(f"{checkpoint.path} is damaged: {damage}.") from None

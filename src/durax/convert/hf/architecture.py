@@ -1,0 +1,73 @@
+"""One spelling for what a model computes, so that two sets of options can be compared."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from durax.config import ModelConfig
+from durax.config.schema import ARCHITECTURE_KEYS
+from durax.convert.hf.patterns import repeated
+from durax.convert.hf.rope import LLAMA3_KEYS, YARN_KEYS
+from durax.model.layer_kinds import layer_kinds
+
+
+def effective_options(model: ModelConfig) -> dict[str, Any]:
+    """The architecture's options with sizes worked out, and None for each that has no effect."""
+    options = {key: getattr(model, key) for key in ARCHITECTURE_KEYS}
+    is_latent = model.attention_type == "mla"
+    options |= {
+        "global_parameter_scale": 1,
+        "base_emb_dim": model.emb_dim,
+        "base_mlp_dim": model.dense_mlp_dim if model.first_num_dense_layers else model.mlp_dim,
+        "base_moe_mlp_dim": model.mlp_dim,
+        "shared_experts": min(model.shared_experts, 1),
+        "base_shared_expert_mlp_dim": model.shared_mlp_dim,
+        "base_num_decoder_layers": model.num_layers,
+        "base_num_query_heads": model.num_query_heads,
+        "base_num_kv_heads": model.num_query_heads if is_latent else model.num_kv_heads,
+        "query_pre_attn_scalar": model.query_pre_attn_scalar or model.qk_head_dim,
+        "sliding_window_pattern": "".join("L" if k.window else "G" for k in layer_kinds(model)),
+        "mixer_pattern": repeated(model.mixer_pattern, model.num_layers),
+    }
+    return options | dict.fromkeys([*_unused(model, options), *_unused_by_rope(model)])
+
+
+def _unused(model: ModelConfig, options: dict[str, Any]) -> Iterator[str]:
+    if not model.logits_via_embedding:
+        yield "normalize_embedding_logits"
+    if model.mup_base_emb_dim == model.emb_dim:
+        yield "mup_base_emb_dim"
+    if model.num_experts == 1:
+        yield from ("base_moe_mlp_dim", "normalize_expert_weights")
+        yield from ("routed_score_func", "routed_scaling_factor")
+    if model.n_routing_groups in (-1, 1, model.topk_routing_group):
+        yield from ("n_routing_groups", "topk_routing_group")
+    if "L" not in options["sliding_window_pattern"]:
+        yield from ("sliding_window_size", "local_rope_max_timescale")
+    if "D" not in options["mixer_pattern"]:
+        yield from (key for key in options if key.startswith("gdn_"))
+    if model.attention_type == "mla":
+        yield "head_dim"
+    else:
+        yield from ("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim")
+        yield from ("v_head_dim", "rope_interleave", "mscale")
+
+
+def _unused_by_rope(model: ModelConfig) -> Iterator[str]:
+    if model.rope_type != "llama3.1":
+        yield from LLAMA3_KEYS
+    if model.rope_type != "yarn":
+        yield from (*YARN_KEYS, "rope_attention_scaling", "mscale")
+    if model.rope_type == "none":
+        yield from ("rope_max_timescale", "local_rope_max_timescale", "rope_linear_scaling_factor")
+        yield from ("partial_rotary_factor", "rope_interleave")
+    if model.rope_type == "none" or not 0 < model.nope_layer_interval <= model.num_layers:
+        yield "nope_layer_interval"
+    unscaled = model.rope_type == "default" and model.rope_linear_scaling_factor == 1
+    if model.local_rope_max_timescale in (-1, model.rope_max_timescale if unscaled else -1):
+        yield "local_rope_max_timescale"
+
+
+def differences(first: ModelConfig, second: ModelConfig) -> list[str]:
+    """The keys that make two models compute different things from the same weights."""
+    ours, theirs = effective_options(first), effective_options(second)
+    return [key for key in ours if ours[key] != theirs[key]]

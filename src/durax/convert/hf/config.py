@@ -1,0 +1,195 @@
+"""Between config.json, as transformers 4 or 5 lays it out, and the decoder's options."""
+
+import re
+from typing import Any
+
+from durax.config import Config, ModelConfig
+from durax.convert.hf.architecture import differences, effective_options
+from durax.convert.hf.families import FAMILIES, Family, Json
+from durax.convert.hf.families.family import NO_EXPERTS
+from durax.convert.hf.patterns import read_layer_types, repeated, shortest_period
+from durax.convert.hf.quantized import fp8_block
+from durax.convert.hf.rope import read_rope, write_rope
+from durax.errors import InputError
+from durax.model.sampling import context_length
+
+# What an option is when config.json doesn't speak of it.
+_PLAIN = {
+    "global_parameter_scale": 1,
+    "mlp_bias": False,
+    "logits_via_embedding": False,
+    "normalize_embedding_logits": False,
+    "scale_embeddings": False,
+    "trainable_position_size": -1,
+    "normalization_type": "rmsnorm",
+    "normalization_unit_offset": False,
+    "use_qk_norm": False,
+    "use_post_attn_norm": False,
+    "use_post_ffw_norm": False,
+    "attention_bias": False,
+    "attention_output_bias": False,
+    "query_pre_attn_scalar": None,
+    "attn_logits_soft_cap": 0.0,
+    "final_logits_soft_cap": 0.0,
+    "rope_type": "default",
+    "local_rope_max_timescale": -1,
+    "rope_linear_scaling_factor": 1.0,
+    "nope_layer_interval": -1,
+    "partial_rotary_factor": 1.0,
+    "use_pre_norm": True,
+    "qk_norm_across_heads": False,
+    "attention_type": "global",
+    "attention_sink": False,
+    "attention_output_gate": False,
+    "mixer_pattern": "A",
+    "mlp_activations_limit": -1,
+    "mtp_num_layers": 0,
+    "mup_base_emb_dim": None,
+    **NO_EXPERTS,
+    "base_shared_expert_mlp_dim": -1,
+    "routed_score_func": "softmax",
+    "routed_scaling_factor": 1.0,
+    "base_moe_mlp_dim": -1,
+    "normalize_expert_weights": True,
+}
+_NEEDED = ("vocab_size", "base_emb_dim", "base_num_decoder_layers", "base_num_query_heads")
+# Our name, then theirs; an export writes the first.
+_ACTIVATIONS = {
+    "silu": ("silu", "swish"),
+    "gelu": ("gelu_pytorch_tanh", "gelu_new", "gelu_fast"),
+    "gelu_exact": ("gelu",),
+    "quick_gelu": ("quick_gelu",),
+    "relu": ("relu",),
+    "relu_squared": ("relu2",),
+    "linear": ("linear",),
+}
+_LAYER_TYPES = {"L": "sliding_attention", "G": "full_attention"}
+_MAX_LAYERS = 4096
+# transformers' own classes. Another name means code of the model's own, which may compute anything.
+_CLASSES = re.compile(
+    f"({'|'.join(name.replace('_', '') for name in FAMILIES)}|gemma3)"
+    "(ForCausalLM|ForConditionalGeneration|LMHeadModel|Model)",
+    re.IGNORECASE,
+)
+
+
+def read_config(hf: Json, source: str) -> tuple[Family, dict[str, Any]]:
+    """The family and the options of the model that a config.json describes."""
+    try:
+        return _read(hf)
+    except (AttributeError, ArithmeticError, TypeError, ValueError) as error:
+        raise InputError(f"can't use the config.json of {source}: {error}") from None
+    except KeyError as error:
+        raise InputError(f"can't use the config.json of {source}: it lacks {error}") from None
+
+
+def write_config(config: Config) -> tuple[Family, dict[str, Any]]:
+    """The first family that computes what this model does, and its config.json."""
+    model = config.model
+    misses = {}
+    for name, family in FAMILIES.items():
+        hf = {"architectures": [family.architecture], "model_type": name} | _write(family, model)
+        # Reading it back shows every option that the family would drop or change.
+        missed = differences(model, ModelConfig(**model.model_dump() | _read(hf)[1]))
+        if family.heads_divide_width and model.emb_dim % model.num_query_heads:
+            missed += ["base_emb_dim", "base_num_query_heads"]
+        if not missed:
+            if "rope_theta" in hf:
+                hf["max_position_embeddings"] = context_length(config)
+            return family, hf
+        misses[name] = missed
+    nearest = min(misses, key=lambda name: len(misses[name]))
+    raise config.error(
+        "no Hugging Face architecture has this together with the model's other options. "
+        f"The nearest is {FAMILIES[nearest].architecture}, which has all the rest.",
+        *misses[nearest],
+    )
+
+
+def _read(hf: Json) -> tuple[Family, dict[str, Any]]:
+    fp8_block(hf)  # refuses other kinds of quantization
+    architectures = hf.get("architectures") or ()
+    if hf.get("model_type") == "gemma3":
+        hf = {**hf["text_config"], "model_type": "gemma3_text"}
+    if hf.get("model_type") == "kimi_k2":
+        hf = {**hf, "model_type": "deepseek_v3"}
+    if hf["model_type"] not in FAMILIES:
+        raise ValueError(f"model_type `{hf['model_type']}` is none of {', '.join(FAMILIES)}")
+    family = FAMILIES[hf["model_type"]]
+    for name in architectures:
+        if not _CLASSES.fullmatch(name):
+            raise ValueError(f"the architecture `{name}` is not {family.architecture}")
+    # transformers 5 renames Qwen3-MoE's num_experts when it saves.
+    renamed = {"num_experts": hf["num_local_experts"]} if "num_local_experts" in hf else {}
+    hf = {**family.defaults, **renamed, **hf}
+    for key, value in {**family.supported, "is_causal": True}.items():
+        if hf.get(key) not in (None, value):
+            raise ValueError(f"{key}={hf[key]} is not supported")
+
+    stated = {
+        ours: hf[theirs] for ours, theirs in family.keys.items() if hf.get(theirs) is not None
+    }
+    for key in _NEEDED:
+        if key not in stated:
+            raise KeyError(family.keys[key])
+        if stated[key] < 1:
+            raise ValueError(f"{family.keys[key]}={stated[key]} is not a size")
+    width, heads = stated["base_emb_dim"], stated["base_num_query_heads"]
+    derived = {"base_mlp_dim": 4 * width, "base_num_kv_heads": heads, "head_dim": width // heads}
+    options = {**_PLAIN, **derived, **family.options, **stated}
+    if "mlp_activations" in family.keys:
+        activation = _read_activation(options["mlp_activations"])
+        options["mlp_activations"] = (activation, "linear") if family.gated else (activation,)
+    options |= _read_windows(family, hf, options["base_num_decoder_layers"])
+    options |= family.read(hf)
+    if options["rope_type"] != "none":
+        options |= read_rope(family, hf)
+        options["max_position_embeddings"] = hf.get("max_position_embeddings")
+    return family, options
+
+
+def _read_activation(name: str) -> str:
+    for ours, theirs in _ACTIVATIONS.items():
+        if name in theirs:
+            return ours
+    raise ValueError(f"the activation `{name}` is not supported")
+
+
+def _read_windows(family: Family, hf: Json, layers: int) -> dict[str, Any]:
+    if not 0 < layers <= _MAX_LAYERS:
+        raise ValueError(f"it has {layers} layers, not 1 to {_MAX_LAYERS}")
+    pattern = family.window_pattern(hf)
+    if "layer_types" in family.defaults and hf["layer_types"]:
+        pattern = read_layer_types(hf["layer_types"], _LAYER_TYPES)
+    pattern = repeated(pattern, layers)
+    switched_off = "use_sliding_window" in family.defaults and not hf["use_sliding_window"]
+    if switched_off or "L" not in pattern or not hf.get("sliding_window"):
+        return {"sliding_window_size": 0, "sliding_window_pattern": "L"}
+    return {
+        "sliding_window_size": hf["sliding_window"],
+        "sliding_window_pattern": shortest_period(pattern),
+    }
+
+
+def _write(family: Family, model: ModelConfig) -> dict[str, Any]:
+    """As much of the model as this family can state, in the layout that both versions read."""
+    options: dict[str, Any] = effective_options(model) | {
+        "load_balance_loss_weight": model.load_balance_loss_weight,
+        "mlp_activations": _ACTIVATIONS.get(model.mlp_activations[0], ("silu",))[0],
+        "query_pre_attn_scalar": round(model.query_pre_attn_scalar or model.head_dim),
+        "attn_logits_soft_cap": model.attn_logits_soft_cap or None,
+        "final_logits_soft_cap": model.final_logits_soft_cap or None,
+        "trainable_position_size": max(model.trainable_position_size, 1),
+    }
+    hf = {theirs: options[ours] for ours, theirs in family.keys.items()} | dict(family.write(model))
+
+    window = options["sliding_window_size"]
+    if "use_sliding_window" in family.defaults:
+        hf["use_sliding_window"] = window is not None
+    if "layer_types" in family.defaults:
+        hf["layer_types"] = [_LAYER_TYPES[letter] for letter in options["sliding_window_pattern"]]
+        # Some of these families build a local mask even when no layer is local.
+        hf["sliding_window"] = window or family.defaults["sliding_window"]
+    elif "L" in family.window_pattern(hf):
+        hf["sliding_window"] = window
+    return hf | write_rope(family, model)

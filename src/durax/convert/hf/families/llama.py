@@ -1,0 +1,221 @@
+"""Llama, and the families that differ from it in a few options."""
+
+from durax.convert.hf.families.family import (
+    BIAS_KEYS,
+    DEFAULTS,
+    EXPERT_KEYS,
+    KEYS,
+    MODULES,
+    Family,
+    Json,
+    Modules,
+    mlp,
+)
+
+_GEMMA_KEYS = {
+    **KEYS,
+    **BIAS_KEYS,
+    "mlp_activations": "hidden_activation",
+    "query_pre_attn_scalar": "query_pre_attn_scalar",
+    "final_logits_soft_cap": "final_logit_softcapping",
+}
+
+_QWEN_DEFAULTS = DEFAULTS | {"use_sliding_window": False, "sliding_window": 4096}
+_GEMMA_DEFAULTS = {
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "hidden_activation": "gelu_pytorch_tanh",
+    "rms_norm_eps": 1e-6,
+    "tie_word_embeddings": True,
+    "query_pre_attn_scalar": 256,
+    "sliding_window": 4096,
+    "layer_types": None,
+}
+_GEMMA_OPTIONS = dict.fromkeys(
+    ("scale_embeddings", "normalization_unit_offset", "use_post_attn_norm", "use_post_ffw_norm"),
+    True,
+)
+
+
+_GEMMA_MODULES: Modules = {
+    **MODULES,
+    "layers/post_attention_norm": "layers.{}.post_attention_layernorm",
+    "layers/mlp_norm": "layers.{}.pre_feedforward_layernorm",
+    "layers/post_mlp_norm": "layers.{}.post_feedforward_layernorm",
+}
+
+
+def _qwen_pattern(hf: Json) -> str:
+    return str("G" * hf.get("max_window_layers", 28) + "L" * hf["num_hidden_layers"])
+
+
+def _rotations(layers: int, interval: int) -> list[int]:
+    """1 for each layer that rotates, which is how SmolLM3's `no_rope_layers` says it."""
+    return [int(interval < 1 or (layer + 1) % interval != 0) for layer in range(layers)]
+
+
+def _smollm3_rotations(hf: Json) -> list[int]:
+    layers = hf["num_hidden_layers"]
+    flags = hf.get("no_rope_layers") or _rotations(layers, hf.get("no_rope_layer_interval", 4))
+    return list(flags[:layers])
+
+
+def _read_smollm3(hf: Json) -> Json:
+    flags = _smollm3_rotations(hf)
+    interval = flags.index(0) + 1 if 0 in flags else -1
+    if flags != _rotations(hf["num_hidden_layers"], interval):
+        raise ValueError("no_rope_layers should leave out every layer of so many")
+    return {"nope_layer_interval": interval}
+
+
+FAMILIES = {
+    "llama": Family(
+        "LlamaForCausalLM",
+        KEYS | BIAS_KEYS | {"mlp_bias": "mlp_bias"},
+        DEFAULTS,
+        MODULES,
+        heads_divide_width=True,
+    ),
+    "mistral": Family(
+        "MistralForCausalLM",
+        KEYS,
+        DEFAULTS | {"num_key_value_heads": 8, "sliding_window": 4096},
+        MODULES,
+        supported={"layer_types": None},
+        window_pattern=lambda hf: "L",
+    ),
+    "ministral": Family(
+        "MinistralForCausalLM",
+        KEYS,
+        DEFAULTS | {"num_key_value_heads": 8, "sliding_window": 4096, "layer_types": None},
+        MODULES,
+        window_pattern=lambda hf: "L",
+    ),
+    "qwen2": Family(
+        "Qwen2ForCausalLM",
+        KEYS,
+        _QWEN_DEFAULTS | {"layer_types": None},
+        MODULES,
+        options={"attention_bias": True},
+        window_pattern=_qwen_pattern,
+    ),
+    "qwen3": Family(
+        "Qwen3ForCausalLM",
+        KEYS | BIAS_KEYS,
+        _QWEN_DEFAULTS | {"head_dim": 128, "layer_types": None},
+        MODULES,
+        options={"use_qk_norm": True},
+        window_pattern=_qwen_pattern,
+    ),
+    "mixtral": Family(
+        "MixtralForCausalLM",
+        KEYS | EXPERT_KEYS,
+        DEFAULTS
+        | {"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6}
+        | {"num_experts_per_tok": 2},
+        {
+            **MODULES,
+            **mlp("layers/experts", "layers.{}.block_sparse_moe.experts.{}", "w1", "w3", "w2"),
+            "layers/experts/router": "layers.{}.block_sparse_moe.gate",
+        },
+        window_pattern=lambda hf: "L",
+    ),
+    "qwen3_moe": Family(
+        "Qwen3MoeForCausalLM",
+        {
+            **KEYS,
+            **BIAS_KEYS,
+            **EXPERT_KEYS,
+            "num_experts": "num_experts",
+            "base_moe_mlp_dim": "moe_intermediate_size",
+            "normalize_expert_weights": "norm_topk_prob",
+        },
+        _QWEN_DEFAULTS | {"norm_topk_prob": False, "num_experts_per_tok": 8},
+        MODULES,
+        options={"use_qk_norm": True},
+        supported={"decoder_sparse_step": 1, "mlp_only_layers": []},
+        window_pattern=lambda hf: "L",
+    ),
+    "gemma2": Family(
+        "Gemma2ForCausalLM",
+        _GEMMA_KEYS | {"attn_logits_soft_cap": "attn_logit_softcapping"},
+        _GEMMA_DEFAULTS
+        | {"rope_theta": 1e4, "attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0},
+        _GEMMA_MODULES,
+        options=_GEMMA_OPTIONS,
+        supported={"use_bidirectional_attention": False},
+        window_pattern=lambda hf: "LG",
+        heads_divide_width=True,
+    ),
+    "gemma3_text": Family(
+        "Gemma3ForCausalLM",
+        _GEMMA_KEYS,
+        _GEMMA_DEFAULTS | {"vocab_size": 262208, "rope_theta": 1e6, "rope_local_base_freq": 1e4},
+        _GEMMA_MODULES,
+        options=_GEMMA_OPTIONS | {"use_qk_norm": True},
+        supported={"use_bidirectional_attention": False, "attn_logit_softcapping": None},
+        window_pattern=lambda hf: "L" * (hf.get("sliding_window_pattern", 6) - 1) + "G",
+        has_local_rope=True,
+        heads_divide_width=True,
+    ),
+    "smollm3": Family(
+        "SmolLM3ForCausalLM",
+        KEYS | BIAS_KEYS | {"mlp_bias": "mlp_bias"},
+        _QWEN_DEFAULTS
+        | {"num_key_value_heads": 4, "rope_theta": 2e6, "tie_word_embeddings": True}
+        | {"layer_types": None},
+        MODULES,
+        window_pattern=lambda hf: "".join("G" if flag else "L" for flag in _smollm3_rotations(hf)),
+        read=_read_smollm3,
+        write=lambda model: {
+            "no_rope_layers": _rotations(model.num_layers, model.nope_layer_interval)
+        },
+    ),
+    "gpt2": Family(
+        "GPT2LMHeadModel",
+        {
+            "vocab_size": "vocab_size",
+            "base_emb_dim": "n_embd",
+            "base_mlp_dim": "n_inner",
+            "base_num_decoder_layers": "n_layer",
+            "base_num_query_heads": "n_head",
+            "mlp_activations": "activation_function",
+            "normalization_layer_epsilon": "layer_norm_epsilon",
+            "logits_via_embedding": "tie_word_embeddings",
+            "trainable_position_size": "n_positions",
+        },
+        {
+            "activation_function": "gelu_new",
+            "layer_norm_epsilon": 1e-5,
+            "tie_word_embeddings": True,
+            "n_positions": 1024,
+        },
+        {
+            "embedding/tokens": "wte",
+            "embedding/positions": "wpe",
+            "layers/attention_norm": "h.{}.ln_1",
+            "layers/attention/qkv": {"h.{}.attn.c_attn": lambda fused: fused.swapaxes(-3, -2)},
+            "layers/attention/out": "h.{}.attn.c_proj",
+            "layers/mlp_norm": "h.{}.ln_2",
+            "layers/mlp/up": "h.{}.mlp.c_fc",
+            "layers/mlp/down": "h.{}.mlp.c_proj",
+            "final_norm": "ln_f",
+            "head": "lm_head",
+        },
+        options={
+            "normalization_type": "layernorm",
+            "rope_type": "none",
+            **dict.fromkeys(("attention_bias", "attention_output_bias", "mlp_bias"), True),
+        },
+        supported={
+            "scale_attn_weights": True,
+            "scale_attn_by_inverse_layer_idx": False,
+            "add_cross_attention": False,
+        },
+        prefix="transformer.",
+        gated=False,
+        stores_inputs_first=True,
+        heads_divide_width=True,
+    ),
+}

@@ -1,0 +1,135 @@
+"""Reading safetensors into sharded parameters, one layer's worth at a time."""
+
+import logging
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from flax.traverse_util import unflatten_dict
+
+from durax.config import ModelConfig
+from durax.convert.hf.config import read_config
+from durax.convert.hf.families import Family
+from durax.convert.hf.folder import CONFIG, fetched, read_json
+from durax.convert.hf.quantized import FloatTensor, dequantized, fp8_block
+from durax.convert.hf.stored import FLOAT_TYPES, bare_name, stored_tensors
+from durax.convert.hf.tensors import blocks, flatten
+from durax.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+Tensors = dict[str, FloatTensor]
+
+# Old files hold masks and rotary frequencies, which follow from the config.
+_DERIVED = re.compile(r".*(\.attn\.(masked_)?bias|rotary_emb\.inv_freq)")
+_VISION = ("vision_tower.", "multi_modal_projector.")
+
+
+def load_params(location: str, family: Family, template: Mapping[str, Any]) -> dict[str, Any]:
+    """The model's weights, with the template's shardings and types."""
+    leaves = flatten(template)
+    model, stored = _open(location)
+    stored = _parameters(stored, location, family, model)
+    _check(location, family, model, leaves, stored)
+    # A parameter exists twice for a moment, which costs least while few others are loaded.
+    paths = sorted(leaves, key=lambda path: -leaves[path].size)
+    params = {path: _load_leaf(family, model, path, leaves[path], stored) for path in paths}
+    return dict(unflatten_dict(params, sep="/"))
+
+
+def stored_dtype(location: str) -> str:
+    """The type that holds every weight exactly. config.json often states another."""
+    # A router's bias is float32 whatever the others are.
+    types = {
+        tensor.dtype
+        for name, tensor in _open(location)[1].items()
+        if not name.endswith("e_score_correction_bias")
+    }
+    return FLOAT_TYPES.get(types.pop(), "float32") if len(types) == 1 else "float32"
+
+
+def _open(location: str) -> tuple[ModelConfig, Tensors]:
+    """The options in config.json, which say where each layer is stacked, and the tensors."""
+    with fetched(location, CONFIG) as folder:
+        hf = read_json(folder / CONFIG)
+    model = ModelConfig.model_construct(**read_config(hf, location)[1])
+    stored = {k: v for k, v in stored_tensors(location).items() if not _DERIVED.fullmatch(k)}
+    return model, dequantized(stored, fp8_block(hf))
+
+
+def _parameters(stored: Tensors, location: str, family: Family, model: ModelConfig) -> Tensors:
+    # Qwen3-Next keeps these under `mtp`, and DeepSeek-V3 as further layers that have an `eh_proj`.
+    predictors = ("mtp.", *(name.partition("eh_proj")[0] for name in stored if ".eh_proj." in name))
+    for prefixes, part in (_VISION, "vision tower"), (predictors, "multi-token prediction"):
+        if any(name.startswith(prefixes) for name in stored):
+            logger.warning("Taking the text model of %s, without its %s", location, part)
+            stored = {k: v for k, v in stored.items() if not k.startswith(prefixes)}
+    # A tied matrix may be stored under either name, or both.
+    if model.logits_via_embedding and (head := stored.pop("lm_head.weight", None)):
+        embedding = stored.setdefault(f"{family.modules['embedding/tokens']}.weight", head)
+        if embedding is not head and not np.array_equal(embedding.read(), head.read()):
+            raise InputError(
+                f"{location} says tie_word_embeddings, but {head.name} differs from "
+                f"{embedding.name}. Set tie_word_embeddings to false in its config.json."
+            )
+    return stored
+
+
+def _check(
+    location: str, family: Family, model: ModelConfig, leaves: Mapping[str, Any], stored: Tensors
+) -> None:
+    expected = {
+        bare_name(tensor.name): tensor.shape(leaf.shape[len(index) :])
+        for path, leaf in leaves.items()
+        for index, tensors in blocks(family, model, path, leaf.shape)
+        for tensor in tensors
+    }
+    if leftover := [stored[name].name for name in stored.keys() - expected.keys()]:
+        raise InputError(
+            f"{location} has tensors that its {family.architecture} doesn't use: {_some(leftover)}"
+        )
+    if missing := expected.keys() - stored.keys():
+        raise InputError(f"{location} lacks the tensors {_some(missing)}")
+    for name, shape in expected.items():
+        tensor = stored[name]
+        if tensor.shape != shape:
+            raise InputError(
+                f"{tensor.name} in {location} has the shape {list(tensor.shape)}, "
+                f"but config.json makes it {list(shape)}"
+            )
+        if tensor.dtype not in FLOAT_TYPES:
+            raise InputError(
+                f"{tensor.name} in {location} is {tensor.dtype}, not {', '.join(FLOAT_TYPES)}"
+            )
+
+
+def _some(names: Collection[str]) -> str:
+    more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+    return ", ".join(sorted(names)[:5]) + more
+
+
+def _load_leaf(
+    family: Family, model: ModelConfig, path: str, leaf: Any, stored: Tensors
+) -> jax.Array:
+    def bounds(slices: Any) -> tuple[range, ...]:
+        return tuple(range(size)[piece] for piece, size in zip(slices, leaf.shape, strict=True))
+
+    # Devices that hold the same shard share one buffer here.
+    regions = set(map(bounds, leaf.sharding.addressable_devices_indices_map(leaf.shape).values()))
+    shards = {region: np.empty(tuple(map(len, region)), leaf.dtype) for region in regions}
+    for index, tensors in blocks(family, model, path, leaf.shape):
+        holders = [r for r in regions if all(i in axis for i, axis in zip(index, r, strict=False))]
+        if not holders:
+            continue
+        block = np.empty(leaf.shape[len(index) :], leaf.dtype)
+        for tensor in tensors:
+            tensor.put(block, stored[bare_name(tensor.name)].read())
+        for region in holders:
+            place = tuple(i - axis.start for i, axis in zip(index, region, strict=False))
+            within = tuple(slice(axis.start, axis.stop) for axis in region[len(index) :])
+            shards[region][place] = block[within]
+    array = jax.make_array_from_callback(leaf.shape, leaf.sharding, lambda s: shards[bounds(s)])
+    # Waiting frees these buffers before the next parameter's are made.
+    return array.block_until_ready()

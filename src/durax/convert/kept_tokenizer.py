@@ -1,0 +1,60 @@
+"""A run's own copy of its tokenizer, with which the run outlives the original."""
+
+import logging
+
+from durax import storage
+from durax.checkpoint.files import files_at, names_in
+from durax.config import Config, DataConfig
+from durax.convert.hf import folder, side_files
+from durax.data.tokenizer import HuggingFaceTokenizer, load_tokenizer
+from durax.errors import DuraxError, RetryableError
+
+logger = logging.getLogger(__name__)
+
+_FOLDER = "tokenizer"
+
+
+def keep_tokenizer(config: Config) -> None:
+    """Copy the tokenizer into the run folder, with the side files that an export passes on."""
+    kept = f"{config.run_dir}/{_FOLDER}"
+    if config.data.tokenizer_path == kept:
+        return
+    tokenizer = load_tokenizer(config.data)
+    # Under its usual name, the vocabulary is found from the folder alone.
+    is_json = isinstance(tokenizer, HuggingFaceTokenizer)
+    usual = folder.TOKENIZER if is_json else folder.TOKENIZER_MODEL
+    files = {name if i else usual: data for i, (name, data) in enumerate(tokenizer.files.items())}
+    try:
+        files = side_files.read(config.data.tokenizer_path) | files
+    except RetryableError as error:
+        # A host with no network may have the tokenizer in its cache, and nothing else.
+        logger.warning("An export may lack the tokenizer's chat template and settings: %s", error)
+        files = (side_files.read(kept) if names_in(kept) else {}) | files
+    for name, content in files.items():
+        storage.write_atomically(f"{kept}/{name}", content)
+    with storage.retryable(f"tidy {kept}"):
+        held = files_at(kept).sizes(kept) if names_in(kept) else {}
+        for name in held.keys() - files.keys():
+            storage.path(f"{kept}/{name}").unlink()
+
+
+def copy_kept_tokenizer(kept: str, destination: str) -> None:
+    for name in files_at(kept).sizes(kept):
+        content = storage.path(f"{kept}/{name}").read_bytes()
+        storage.write_atomically(f"{destination}/{_FOLDER}/{name}", content)
+
+
+def kept_tokenizer(run_dir: str) -> str | None:
+    """The folder of the run's copy, if it has one."""
+    return f"{run_dir}/{_FOLDER}" if names_in(f"{run_dir}/{_FOLDER}") else None
+
+
+def stand_in(data: DataConfig, run_dir: str) -> str | None:
+    """The run's copy, if the tokenizer that `data` names is gone or out of reach."""
+    try:
+        load_tokenizer(data)
+    except DuraxError as error:
+        if kept := kept_tokenizer(run_dir):
+            logger.warning("Using the run's own copy of its tokenizer, %s. %s", kept, error)
+        return kept
+    return None

@@ -1,0 +1,28 @@
+"""Model registries. A client library is imported at its first use, off the training thread."""
+
+from durax import storage
+from durax.config import Config
+from durax.convert.registry.clearml import ClearML
+from durax.convert.registry.interface import Registry
+from durax.convert.registry.mlflow import MLflow
+
+_REGISTRIES: dict[str, type[Registry]] = {"mlflow": MLflow, "clearml": ClearML}
+
+
+def open_registry(name: str, config: Config) -> Registry:
+    """Refuses what can't work, and contacts nothing yet."""
+    # A run may start from one registry and upload to the other; registry_uri is the latter's.
+    is_ours = config.model_registry.registry in ("", name)
+    return _REGISTRIES[name](config.model_registry.registry_uri if is_ours else "", config)
+
+
+def is_address(location: str) -> bool:
+    return location.startswith(tuple(registry.scheme for registry in _REGISTRIES.values()))
+
+
+def download(location: str, config: Config) -> str:
+    """The local folder of the checkpoint at this address."""
+    name = next(name for name, kind in _REGISTRIES.items() if location.startswith(kind.scheme))
+    registry = open_registry(name, config)
+    with storage.retryable(f"download {location}"):
+        return registry.download(location)

@@ -1,0 +1,109 @@
+"""ClearML's model repository, through the SDK's API client and its storage manager.
+
+OutputModel isn't used: it needs a Task, deletes the files that it uploads unless told otherwise,
+and lists a model before its files have arrived.
+"""
+
+import functools
+import itertools
+import json
+import os
+import re
+from typing import Any
+
+import yaml
+
+from durax import extras
+from durax.config import Config
+from durax.convert.registry.interface import VERSION_KEY, Description, Registry, Tags, parse_tags
+from durax.convert.registry.zip_stream import ZipStream
+from durax.errors import InputError, RetryableError
+
+PROJECT = "durax"
+PAGE_SIZE = 500
+
+
+class ClearML(Registry):
+    scheme = "clearml://"
+
+    def __init__(self, uri: str, config: Config) -> None:
+        super().__init__(uri, config)
+        extras.require("clearml", "clearml", "ClearML's registry")
+        if uri and not uri.startswith(("http://", "https://")):
+            raise config.error("give the API server, such as https://HOST:8008", "registry_uri")
+
+    def versions(self) -> list[Tags]:
+        versions: list[Tags] = []
+        for page in itertools.count():
+            models = self._client.models.get_all(
+                name=f"^{re.escape(self.model_name)}$",
+                only_fields=["id", "tags"],
+                order_by=["created"],
+                page=page,
+                page_size=PAGE_SIZE,
+            )
+            versions += [parse_tags(model.tags or []) for model in models]
+            if len(models) < PAGE_SIZE:
+                break
+        return versions
+
+    def store(self, folder: str, description: Description) -> str:
+        from clearml.storage.helper import StorageHelper
+
+        server = self._client.session.get_files_server_host()
+        url = f"{server}/{PROJECT}/{description.fingerprint}/checkpoint.zip"
+        files = StorageHelper.get(url)
+        files.upload_from_stream(ZipStream(folder, description.file_bytes), url)
+        if not files.exists_file(url):  # for a bucket, the SDK only logs a failure
+            raise RetryableError(f"the upload to {url} failed")
+        return url
+
+    def register(self, handle: str, description: Description, tags: Tags) -> str:
+        words = [f"{key}={value}" if value else key for key, value in tags.items()]
+        model = self._client.models.create(
+            uri=handle,
+            name=self.model_name,
+            project=self._project(),
+            framework="JAX",
+            design={"design": yaml.safe_dump(dict(description.config), sort_keys=False)},
+            labels={},
+            comment=json.dumps({"step": description.step, **description.metrics}, indent=1),
+            tags=[re.sub(rf"^{VERSION_KEY}=(?=v\d+\.\d+$)", "", word) for word in words],
+            system_tags=["package"],  # makes the SDK's Model.get_local_copy unpack it
+        )
+        return f"{self.scheme}{model.id}"
+
+    def download(self, address: str) -> str:
+        from clearml import StorageManager
+
+        if not (model_id := address.removeprefix(self.scheme).strip("/")):
+            raise InputError(f"{address} should have the form clearml://MODEL_ID.")
+        models = self._client.models.get_all(id=[model_id], only_fields=["id", "uri"])
+        if not models:
+            raise InputError(f"{address} is not in the registry at {self._client.session.host}.")
+        folder = StorageManager.get_local_copy(models[0].uri, extract_archive=True)
+        if not folder:
+            raise RetryableError(f"could not download {address} from {models[0].uri}")
+        return str(folder)
+
+    @functools.cached_property
+    def _client(self) -> Any:
+        if self.uri:
+            # The storage manager signs in by itself, and takes the server from here alone.
+            os.environ["CLEARML_API_HOST"] = self.uri
+        from clearml.backend_api.session.client import APIClient, StrictSession
+        from clearml.backend_api.session.defs import MissingConfigError
+
+        try:
+            # By default, the SDK takes eight hours to say that a server is down.
+            return APIClient(StrictSession(http_retries_config={"total": 2}))
+        except MissingConfigError:
+            raise InputError(
+                "ClearML has no credentials. Run `clearml-init`, or set CLEARML_API_ACCESS_KEY and "
+                "CLEARML_API_SECRET_KEY."
+            ) from None
+
+    def _project(self) -> str:
+        projects = self._client.projects
+        found = projects.get_all(name=f"^{PROJECT}$", only_fields=["id"])
+        return str((found[0] if found else projects.create(PROJECT, "Uploads from Durax")).id)

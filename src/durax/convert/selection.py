@@ -1,0 +1,144 @@
+"""Which weights `durax eval`, `generate` and `export` mean, and the settings that go with them."""
+
+import logging
+import math
+import os
+
+from durax.checkpoint.folder import CheckpointFolder
+from durax.checkpoint.reading import SavedCheckpoint, find_checkpoints, open_checkpoint
+from durax.config import Config, ModelConfig, stored
+from durax.config.origins import DEFAULT
+from durax.config.schema import MESH_AXES
+from durax.convert.adoption import is_open, is_same_path
+from durax.convert.sources import Weights, checkpoint_weights, is_users_model, open_weights
+from durax.data.tokenizer import Tokenizer, load_tokenizer
+from durax.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+_RUN_KEYS = (
+    "max_target_length",
+    "packing",
+    "data_shuffle_seed",
+    "train_data_columns",
+    "eval_data_columns",
+    "tokenize_train_data",
+    "tokenize_eval_data",
+    "token_dtype",
+    "document_separator",
+    "data_encoding",
+    "max_bad_documents",
+    "data_reading_version",
+    "use_sft",
+    "sft_train_on_completion_only",
+)
+MODEL_PLUGINS = ("model_factory", "attention_factory", "mlp_factory")
+# Relative patterns start from dataset_path, so these come from the run together or not at all.
+_DATA_KEYS = """
+    dataset_type dataset_path train_files eval_files
+    hf_path hf_name hf_data_dir train_split hf_eval_split
+""".split()
+
+
+def select_weights(config: Config) -> tuple[Config, Weights]:
+    """The weights, and the config with their settings wherever the user gave none."""
+    config, weights = find_weights(config)
+    if weights.checkpoint:
+        _require_the_users_code(config, weights.checkpoint)
+    return with_weights_settings(config, weights), weights
+
+
+def with_weights_settings(config: Config, weights: Weights) -> Config:
+    if weights.checkpoint:
+        config = _with_the_runs_settings(config, weights.checkpoint)
+    return weights.adopt(config)
+
+
+def find_weights(config: Config) -> tuple[Config, Weights]:
+    config = _where_the_run_is(config)
+    weights = _open(config)
+    averaged = "moving average" if config.checkpoint.use_ema_weights else "weights"
+    logger.info("Using the %s of %s", averaged, weights.source)
+    return config, weights
+
+
+def _require_the_users_code(config: Config, checkpoint: SavedCheckpoint) -> None:
+    """A checkpoint may come from anyone, so its config alone never causes an import."""
+    for key in MODEL_PLUGINS:
+        saved = checkpoint.config.get(key)
+        is_needed = saved or (key == "model_factory" and is_users_model(checkpoint))
+        if is_needed and not getattr(config, key):
+            raise InputError(
+                f"{checkpoint.path} needs the code that it was trained with. "
+                f"If you trust that code, pass {key}={saved or 'package.module:name'}."
+            )
+
+
+def _with_the_runs_settings(config: Config, checkpoint: SavedCheckpoint) -> Config:
+    saved = stored(checkpoint.config)
+    keys = [key for key in _RUN_KEYS if is_open(config, key)]
+    if all(is_open(config, key) for key in _DATA_KEYS):
+        keys += _DATA_KEYS
+        keys += ["eval_tasks"] if is_open(config, "eval_tasks") else []
+    settings = {key: saved[key] for key in keys}
+    if config.campaign.phases:
+        # These weights are of one phase. Where the config repeats the run's top level, it yields.
+        values, top_level = config.values(), stored(checkpoint.manifest.config)
+        for key in checkpoint.progress.get("phase_settings") or ():
+            is_needed = key in (*ModelConfig.model_fields, *_RUN_KEYS, "train_files")
+            if is_needed and values[key] == top_level[key]:
+                settings[key] = saved[key]
+        settings["phases"] = ()
+    return config.updated(settings, checkpoint.path)
+
+
+def _open(config: Config) -> Weights:
+    asked, run_dir = config.checkpoint.load_parameters_path, config.run_dir
+    if asked:
+        # With the arguments that trained a run, people mean its result and not its start.
+        run = CheckpointFolder(f"{run_dir}/checkpoints").newest_config()
+        if not run or not is_same_path(asked, run["load_parameters_path"]):
+            return open_weights(asked, config)
+        logger.info("This run began from %s. Another run_name gives those weights.", asked)
+    elif not find_checkpoints(run_dir):
+        raise InputError(
+            f"the run {run_dir} has no checkpoint. Give the base_output_directory and run_name "
+            "that you trained with, or load_parameters_path."
+        )
+    return checkpoint_weights(open_checkpoint(run_dir), config.checkpoint.use_ema_weights)
+
+
+def _where_the_run_is(config: Config) -> Config:
+    """A run's own config.yml means the run beside it, also after the folder was moved."""
+    files = {config.origins[key].file for key in ("base_output_directory", "run_name")}
+    folder, name = os.path.split(files.pop() or "")
+    if files or name != "config.yml" or not os.path.isdir(os.path.join(folder, "checkpoints")):
+        return config
+    base, run_name = os.path.split(os.path.abspath(folder))
+    return config.replace(base_output_directory=base, run_name=run_name)
+
+
+def matching_tokenizer(config: Config) -> Tokenizer:
+    if is_open(config, "tokenizer_path"):
+        problem = "these weights come with no tokenizer. Name the one whose ids they learned"
+        raise config.error(problem, "tokenizer_path")
+    tokenizer = load_tokenizer(config.data)
+    if tokenizer.vocab_size > config.model.vocab_size:
+        problem = (
+            f"the tokenizer has {tokenizer.vocab_size} tokens, which is more than the model has"
+        )
+        raise config.error(problem, "tokenizer_path", "vocab_size")
+    return tokenizer
+
+
+def unsharded(config: Config, tensor: int = 1) -> Config:
+    """Without the mesh and the kernel that the run chose for its own hardware."""
+    sizes = {f"{net}_{axis}_parallelism": 1 for net in ("ici", "dcn") for axis in MESH_AXES}
+    sizes |= {
+        "dcn_data_parallelism": -1,
+        "ici_fsdp_parallelism": -1,
+        "ici_tensor_parallelism": tensor,
+    }
+    rows = math.ceil(config.execution.per_device_batch_size)
+    plain = {"attention": "autoselected", "num_pipeline_microbatches": -1, "enable_diloco": False}
+    return config.updated(sizes | plain | {"per_device_batch_size": rows}, DEFAULT)

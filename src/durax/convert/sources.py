@@ -1,0 +1,155 @@
+"""Opens what load_parameters_path names. This takes no lock and changes nothing there."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from durax.checkpoint.files import names_in
+from durax.checkpoint.reading import SavedCheckpoint, find_checkpoints, open_checkpoint
+from durax.config import Config, stored
+from durax.config.config import absolute
+from durax.config.origins import DEFAULT
+from durax.config.schema import TOKENIZER_KEYS
+from durax.convert import registry
+from durax.convert.adoption import adopt, is_same_path, model_settings
+from durax.convert.hf import folder, importing
+from durax.convert.hf.config import read_config
+from durax.convert.kept_tokenizer import kept_tokenizer, stand_in
+from durax.convert.maxtext.loading import MaxTextCheckpoint
+from durax.convert.maxtext.store import find_store
+from durax.data import hub
+from durax.data.tokenizer import ByteTokenizer
+from durax.errors import InputError
+from durax.model import Params
+
+_EMBEDDING = "params.embedding.tokens"
+
+
+@dataclasses.dataclass(frozen=True)
+class Weights:
+    source: str
+    # The model's and the tokenizer's keys.
+    settings: Mapping[str, Any]
+    # Asked only when it is needed, since it may take a download.
+    find_dtype: Callable[[], str]
+    # From a template of parameters to arrays in its shardings and types. Every process calls it.
+    load: Callable[[Params], Params]
+    checkpoint: SavedCheckpoint | None = None
+    overrules_preset: bool = False
+
+    @property
+    def dtype(self) -> str:
+        return self.find_dtype()
+
+    def adopt(self, config: Config) -> Config:
+        """The config with these weights' architecture and tokenizer."""
+        if self.checkpoint and _names_its_tokenizer(config, self.checkpoint):
+            # Naming the run's tokenizer again is no choice: its copy stands in, if there is one.
+            config = config.updated({"tokenizer_path": "bytes"}, DEFAULT)
+        return adopt(config, self.settings, self.source, self.overrules_preset)
+
+
+def _names_its_tokenizer(config: Config, checkpoint: SavedCheckpoint) -> bool:
+    trained_with, run_dir = checkpoint.config["tokenizer_path"], run_dir_of(checkpoint)
+    if trained_with == "bytes" and not config.origins["tokenizer_path"].file:
+        return False  # every config.yml has a tokenizer_path, but here the user means bytes
+    if is_same_path(config.data.tokenizer_path, trained_with):
+        return True
+    # A run that outlived its tokenizer remembers only the copy, and its command only the original.
+    has_outlived = run_dir and trained_with == kept_tokenizer(run_dir)
+    return bool(has_outlived and stand_in(config.data, run_dir))
+
+
+def open_weights(location: str, config: Config) -> Weights:
+    if registry.is_address(location):
+        location = registry.download(location, config)
+    location = absolute(location)
+    if location.startswith(hub.SCHEME) or folder.CONFIG in names_in(location):
+        weights = _hugging_face(location)
+    elif store := find_store(location):
+        weights = maxtext_weights(MaxTextCheckpoint(store, config))
+    elif find_checkpoints(location):
+        return checkpoint_weights(open_checkpoint(location), config.checkpoint.use_ema_weights)
+    else:
+        raise InputError(
+            f"there are no weights at {location}. Give a checkpoint, a run folder that holds one, "
+            f"a Hugging Face folder with its {folder.CONFIG}, or hf://org/name."
+        )
+    if config.checkpoint.use_ema_weights:
+        raise config.error(f"{location} holds no moving average", "use_ema_weights")
+    return weights
+
+
+def checkpoint_weights(checkpoint: SavedCheckpoint, use_ema: bool = False) -> Weights:
+    saved, arrays = stored(checkpoint.config), checkpoint.manifest.arrays
+    tree = "ema" if use_ema else "params"
+    if not any(name.startswith(f"{tree}.") for name in arrays):
+        raise InputError(
+            f"{checkpoint.path} holds no moving average, as its run had no ema_decay. "
+            "Remove use_ema_weights."
+        )
+    if not is_users_model(checkpoint):
+        saved["vocab_size"] = arrays[_EMBEDDING]["shape"][0]
+    largest = max(
+        (array for name, array in arrays.items() if name.startswith("params.")),
+        key=lambda array: math.prod(array["shape"]),
+    )
+    return Weights(
+        checkpoint.path,
+        model_settings(saved) | _tokenizer_settings(checkpoint, saved["vocab_size"]),
+        lambda: largest["dtype"],
+        lambda template: checkpoint.load({tree: template})[tree],
+        checkpoint,
+    )
+
+
+def maxtext_weights(theirs: MaxTextCheckpoint) -> Weights:
+    return Weights(
+        theirs.path,
+        theirs.settings,
+        lambda: theirs.dtype,
+        theirs.load_params,
+        overrules_preset=True,
+    )
+
+
+def is_users_model(checkpoint: SavedCheckpoint) -> bool:
+    """A model that was passed to Trainer leaves no mark in the config, only other parameters."""
+    return (
+        bool(checkpoint.config.get("model_factory")) or _EMBEDDING not in checkpoint.manifest.arrays
+    )
+
+
+def run_dir_of(checkpoint: SavedCheckpoint) -> str:
+    """Empty for a checkpoint that was copied out of its run."""
+    return checkpoint.path.rpartition("/checkpoints/")[0]
+
+
+def _tokenizer_settings(checkpoint: SavedCheckpoint, vocab_size: int) -> dict[str, Any]:
+    settings = {key: checkpoint.config[key] for key in TOKENIZER_KEYS}
+    if settings["tokenizer_path"] == "bytes":
+        # That is also what a run says that read ready-made ids, or a few synthetic ones.
+        read_ids = (checkpoint.progress.get("data") or {}).get("token_files")
+        return {} if read_ids or vocab_size < ByteTokenizer.vocab_size else settings
+    return settings | {"tokenizer_path": tokenizer_beside(checkpoint) or settings["tokenizer_path"]}
+
+
+def tokenizer_beside(checkpoint: SavedCheckpoint) -> str | None:
+    """The copy in the checkpoint's run. An average belongs to no run, and holds its own."""
+    homes = filter(None, (checkpoint.path, run_dir_of(checkpoint)))
+    return next(filter(None, map(kept_tokenizer, homes)), None)
+
+
+def _hugging_face(location: str) -> Weights:
+    with folder.fetched(location, folder.CONFIG, folder.TOKENIZER, folder.TOKENIZER_MODEL) as local:
+        hf = folder.read_json(local / folder.CONFIG)
+        tokenizer = folder.tokenizer_settings(local, location)
+    family, options = read_config(hf, location)
+    return Weights(
+        location,
+        options | tokenizer,
+        functools.partial(importing.stored_dtype, location),
+        functools.partial(importing.load_params, location, family),
+    )

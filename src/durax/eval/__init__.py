@@ -1,0 +1,1 @@
+"""Scoring weights: the loss on held-out data, and downstream tasks."""

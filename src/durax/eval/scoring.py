@@ -1,0 +1,207 @@
+"""What the model makes of given text. One compiled program scores held-out rows and requests.
+
+In a job of several processes, each makes the same calls and gets the same results.
+"""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from durax import background
+from durax.config import Config
+from durax.data.batch import Batch, has_loss
+from durax.data.loader import DeviceBatches, batch_template
+from durax.data.tokenizer import ByteTokenizer, Tokenizer, load_tokenizer
+from durax.errors import DuraxError, InputError, RetryableError
+from durax.eval.packing import PackedRequests
+from durax.eval.requests import Request, encode_pairs
+from durax.model import Params
+from durax.model.user_model import AnyModel
+from durax.parallel import hosts, signals
+from durax.parallel.mesh import BatchShape, batch_shape
+from durax.parallel.sharding import filled, shard_count, stored_array
+
+logger = logging.getLogger(__name__)
+
+# Attention kernels take lengths in multiples of this, on each device.
+_KERNEL_BLOCK = 128
+
+
+class GaveUp(Exception):
+    """The caller's `give_up` has cut the scoring short."""
+
+
+class TokenScores(NamedTuple):
+    """Arrays of shape `[rows, length]`, which are 0 or false wherever a target has no loss."""
+
+    log_probability: Any
+    counts: Any
+    is_not_greedy: Any
+
+
+class _Reader:
+    """Keeps a failed read for later: the other processes need this one in each of their batches."""
+
+    def __init__(self, data: Any, shape: BatchShape, template: Batch) -> None:
+        self._batches = DeviceBatches(data, 0, shape, template.inputs.sharding)
+        self._template = template
+        self._failure: DuraxError | None = None
+
+    def next_or_padding(self) -> Batch:
+        while not self._failure:
+            try:
+                if self._batches.wait(seconds=1):
+                    return next(self._batches)
+                if signals.received():
+                    raise RetryableError("a signal came before the rows to score")
+            except DuraxError as error:
+                self._failure = error
+        return filled(self._template, Batch(0, 0, 0, 0))
+
+    def raise_if_failed(self) -> None:
+        if self._failure:
+            raise self._failure
+
+    def close(self) -> None:
+        self._batches.close()
+
+
+class Scorer:
+    """Constructing it reads and compiles nothing. `params` are on the devices, as in the state."""
+
+    def __init__(self, config: Config, model: AnyModel) -> None:
+        self._config, self._model = config, model
+        self.shape = batch_shape(config, model.mesh)._replace(microbatches=1)
+        self._template = batch_template(model.mesh, self.shape)
+        everywhere = NamedSharding(model.mesh, PartitionSpec())
+        options = model.execution.compiler_options
+        jit = functools.partial(jax.jit, out_shardings=everywhere, compiler_options=options)
+        self._jitted_scores, self._jitted_logits = jit(self._token_scores), jit(model.logits)
+
+    def score(self, params: Params, pairs: Sequence[tuple[str, str]]) -> list[float]:
+        """The summed log-probability of each `(context, continuation)`'s continuation."""
+        pairs = list(pairs)
+        for pair in pairs:
+            if not (isinstance(pair, list | tuple) and [*map(_is_text, pair)] == [True, True]):
+                shown = repr(pair)[:100]
+                raise InputError(f"score takes a list of (context, continuation) texts: {shown}")
+        requests = encode_pairs(self.tokenizer, pairs, self._config.data.add_bos)
+        return self.answer(params, self.pack(requests))[0].tolist()
+
+    def logits(self, params: Params, tokens: Any) -> np.ndarray:
+        """Ids `[length]` or `[rows, length]`, a document a row, to logits with one more axis."""
+        ids = self._checked_ids(tokens)
+        rows = ids.reshape(-1, ids.shape[-1])
+        with self._model.context():
+            template = self._logits_template(rows.shape[1])
+            pieces = []
+            for start in range(0, len(rows), template.shape[0]):
+                own = rows[start : start + template.shape[0]]
+                # Padding follows the tokens, so none of them sees it.
+                padded = np.zeros(template.shape, np.int32)
+                padded[: len(own), : own.shape[1]] = own
+                with hosts.on_devices("logits"):
+                    logits = np.asarray(self._jitted_logits(params, filled(template, padded)))
+                pieces.append(logits[: len(own), : own.shape[1]].astype(np.float32))
+        return np.concatenate(pieces).reshape(*ids.shape, -1)
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        config, tokenizer = self._config, load_tokenizer(self._config.data)
+        is_unnamed = isinstance(tokenizer, ByteTokenizer) and config.is_default("tokenizer_path")
+        if is_unnamed and config.model.vocab_size > tokenizer.vocab_size:
+            logger.warning(
+                "text is scored as bytes, though the model has %d ids. Set tokenizer_path.",
+                config.model.vocab_size,
+            )
+        return tokenizer
+
+    def pack(self, requests: Sequence[Request]) -> PackedRequests:
+        largest = max((int(ids.max(initial=0)) for each in requests for ids in each), default=0)
+        if largest >= self._config.model.vocab_size:
+            problem = f"the text to score has the id {largest}, which the model lacks"
+            raise self._config.error(problem, "tokenizer_path", "vocab_size")
+        return PackedRequests(requests, self.shape.length)
+
+    def answer(
+        self, params: Params, packed: PackedRequests, give_up: Callable[[], bool] = lambda: False
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Each continuation's log-probability, and whether greedy decoding would write it."""
+        totals, is_greedy = np.zeros(packed.count), np.ones(packed.count, bool)
+        for numbers, scores in self.score_rows(params, packed, give_up):
+            for window, row, columns in packed.places(numbers):
+                totals[window.request] += scores.log_probability[row, columns].sum(dtype=float)
+                is_greedy[window.request] &= not scores.is_not_greedy[row, columns].any()
+        return totals, is_greedy
+
+    def score_rows(
+        self, params: Params, data: Any, give_up: Callable[[], bool]
+    ) -> Iterator[tuple[np.ndarray, TokenScores]]:
+        """Batch by batch, the numbers and the scores of `data`'s `total_rows` rows."""
+        rows = self.shape.rows
+        unread: list[tuple[np.ndarray, TokenScores]] = []
+        with contextlib.closing(_Reader(data, self.shape, self._template)) as reader:
+            for start in range(0, data.total_rows, rows):
+                compiled, batch = self.compilation.result(), reader.next_or_padding()
+                with hosts.on_devices("a batch of the evaluation"):
+                    unread.append((np.arange(start, start + rows), compiled(params, batch)))
+                    # The devices work on this batch while the host adds up the one before.
+                    finished = jax.device_get(unread[:-1])
+                del unread[:-1]
+                yield from finished
+                if give_up():
+                    raise GaveUp
+        with hosts.on_devices("a batch of the evaluation"):
+            finished = jax.device_get(unread)
+        hosts.together("the reads of an evaluation", reader.raise_if_failed)
+        yield from finished
+
+    @functools.cached_property
+    def compilation(self) -> Future[jax.stages.Compiled]:
+        def lower() -> jax.stages.Lowered:
+            with self._model.context():
+                return self._jitted_scores.lower(self._model.template, self._template)
+
+        return background.submit("compile", lambda: lower().compile())
+
+    def _token_scores(self, params: Params, batch: Batch) -> TokenScores:
+        rows = jax.tree.map(lambda x: x[0], batch)
+        log_probability, is_greedy = self._model.token_scores(params, rows)
+        counts = has_loss(rows)
+        return TokenScores(jnp.where(counts, log_probability, 0), counts, counts & ~is_greedy)
+
+    def _checked_ids(self, tokens: Any) -> np.ndarray:
+        wanted = "logits takes ids of shape [length] or [rows, length]"
+        try:
+            ids = np.asarray(tokens)
+        except ValueError:
+            raise InputError(f"{wanted}, but these rows differ in length") from None
+        if ids.ndim not in (1, 2) or not ids.size or ids.dtype.kind not in "iu":
+            raise InputError(f"{wanted}, not {ids.dtype} of shape {list(ids.shape)}")
+        if ids.shape[-1] > self.shape.length:
+            problem = f"logits was given rows of {ids.shape[-1]} tokens"
+            raise self._config.error(problem, "max_target_length")
+        if ids.min() < 0 or ids.max() >= self._config.model.vocab_size:
+            problem = f"logits was given ids from {ids.min()} to {ids.max()}"
+            raise self._config.error(problem, "vocab_size")
+        return ids
+
+    def _logits_template(self, needed: int) -> jax.ShapeDtypeStruct:
+        """Logits are large, so take few rows, and halve the length while the tokens still fit."""
+        length, block = self.shape.length, _KERNEL_BLOCK * shard_count("length")
+        while length % (4 * block) == 0 and length // 2 >= needed:
+            length //= 2
+        shape = shard_count("batch"), length
+        return stored_array(self._model.mesh, ("batch", "length"), shape, jnp.int32)
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str) and value == value.encode(errors="replace").decode()

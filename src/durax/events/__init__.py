@@ -1,6 +1,0 @@
-"""What happened to a run, and where that is recorded: a file, Python's logging, Cloud Logging."""
-
-from durax.events.json_lines import JsonLinesWriter, iterate_json_lines, read_json_lines
-from durax.events.log import EventLog, read_events
-
-__all__ = ["EventLog", "JsonLinesWriter", "iterate_json_lines", "read_events", "read_json_lines"]

@@ -1,0 +1,116 @@
+"""A run's events: one record each, sent to every place that the config asks for."""
+
+import logging
+import os
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+from durax.config import LoggingConfig
+from durax.errors import InputError, RetryableError
+from durax.logging import background
+from durax.logging.cloud_logging import CloudLog
+from durax.logging.json_lines import JsonLinesWriter, plain, read_json_lines, to_json
+
+logger = logging.getLogger(__name__)
+
+# Covers metrics.jsonl too, whose lines stay plain metrics.
+FORMAT_VERSION = 1
+EVENTS_FILE = "events.jsonl"
+_YEAR_10000 = 253_402_300_800
+
+
+class Sink(Protocol):
+    def write(self, record: Mapping[str, Any]) -> None: ...
+    def flush(self) -> None: ...
+    def close(self) -> None: ...
+
+
+class EventLog:
+    """Every process makes one and emits the same events; process 0 records them.
+
+    Once it is made, nothing here raises: events are also emitted on the way out of a failure, such
+    as a full disk, whose own error must be the one that the user sees.
+    """
+
+    def __init__(
+        self, run_dir: str, job_name: str, config: LoggingConfig, process_index: int
+    ) -> None:
+        self._common = {"job_name": job_name, "directory": run_dir, "process_index": process_index}
+        self._sinks: list[Sink] = []
+        self._file: JsonLinesWriter | None = None
+        self._warned = False
+        # On every process, so that missing credentials end them all with the same message.
+        cloud = [CloudLog(job_name, config)] if config.enable_checkpoint_cloud_logger else []
+        if process_index == 0:
+            self._file = JsonLinesWriter(os.path.join(run_dir, EVENTS_FILE))
+            self._sinks = [self._file, *cloud]
+            if config.enable_checkpoint_standard_logger:
+                self._sinks.append(StandardLog())
+        elif cloud:
+            cloud[0].close()
+
+    def emit(self, event_type: str, step: int, **fields: Any) -> None:
+        """Safe on any thread, and never waits for a service."""
+        header = {"event_type": event_type, "step": step, **self._common, "time": time.time()}
+        record = plain(header | fields | {"format_version": FORMAT_VERSION})
+        self._for_each_sink(lambda sink: sink.write(record))
+        if event_type == "preemption":
+            background.hurry_to_exit()
+        elif event_type == "run_start":
+            background.stay()
+        elif event_type == "commit" and self._file:
+            self._file.store()
+
+    def flush(self) -> None:
+        self._for_each_sink(lambda sink: sink.flush())
+
+    def close(self) -> None:
+        self._for_each_sink(lambda sink: sink.close())
+
+    def _for_each_sink(self, action: Callable[[Sink], None]) -> None:
+        for sink in self._sinks:
+            try:
+                action(sink)
+            except RetryableError as error:
+                if not self._warned:
+                    self._warned = True
+                    logger.warning("Events are being lost: %s", error)
+
+
+class StandardLog:
+    """One JSON line an event, on a logger that carries nothing else."""
+
+    def __init__(self) -> None:
+        self._logger = logging.getLogger("durax.logging.standard")
+        if not (self._logger.isEnabledFor(logging.INFO) and self._logger.hasHandlers()):
+            logger.warning(
+                "enable_checkpoint_standard_logger is on, but Python's logging hides INFO lines. "
+                "Call logging.basicConfig(level=logging.INFO, force=True) to see the events."
+            )
+
+    def write(self, record: Mapping[str, Any]) -> None:
+        self._logger.info(to_json(record))
+
+    def flush(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
+def read_events(run_dir: str) -> list[dict[str, Any]]:
+    location = os.path.join(run_dir, EVENTS_FILE)
+    events = read_json_lines(location)
+    for event in events:
+        if (version := event.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+            raise InputError(
+                f"{location} has format version {version}, and this Durax reads version "
+                f"{FORMAT_VERSION}. Upgrade Durax."
+            )
+        step, moment = event.get("step"), event.get("time")
+        is_dated = isinstance(moment, int | float) and 0 <= moment < _YEAR_10000
+        if not (isinstance(event.get("event_type"), str) and isinstance(step, int) and is_dated):
+            problem = "an event needs an event_type, a step, and a time in Unix seconds"
+            raise InputError(f"{location}: {problem}, unlike {to_json(event)[:200]}")
+    return events

@@ -1,0 +1,1 @@
+"""What a run will cost, and whether it fits, worked out before it is launched."""

@@ -1,1 +1,0 @@
-"""Downstream tasks: files → items → requests in tokens → packed rows → metrics. No JAX."""

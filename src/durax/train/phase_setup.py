@@ -1,0 +1,171 @@
+"""All that stays fixed while a phase trains: its config, mesh, data, step and evaluation."""
+
+import dataclasses
+import functools
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+import jax
+from jax.sharding import Mesh
+
+from durax import background
+from durax.config import Config
+from durax.config.phases import Phase, read_phases
+from durax.data.datasets import Dataset, load_data_of_phases
+from durax.data.tokenizer import load_tokenizer
+from durax.eval.evaluator import Evaluator, load_evaluator
+from durax.model.execution import Execution
+from durax.parallel.mesh import create_mesh
+from durax.parallel.watchdog import Work
+from durax.train.campaign import Span
+from durax.train.step import TrainStep
+
+
+class Plugins(NamedTuple):
+    """What a program brings in place of Durax's own. None leaves the choice to the config."""
+
+    model: Callable[..., Any] | None = None
+    optimizer: Callable[..., Any] | None = None
+    data: Any = None
+
+
+class Programs:
+    """A step's compilations. Each starts in the background when it is first asked for."""
+
+    def __init__(self, train_step: TrainStep) -> None:
+        self.train_step = train_step
+        self.started: float | None = None
+
+    @functools.cached_property
+    def step(self) -> Future[jax.stages.Compiled]:
+        self.started = time.time()
+        return background.submit("compile", lambda: self.train_step.lower().compile())
+
+    @functools.cached_property
+    def health(self) -> Future[jax.stages.Compiled]:
+        return background.submit("compile", lambda: self.train_step.lower_health().compile())
+
+    def needed(self) -> list[Future[jax.stages.Compiled]]:
+        records_health = self.train_step.config.evaluation.record_internal_nn_metrics
+        return [self.step, self.health] if records_health else [self.step]
+
+
+@dataclasses.dataclass(frozen=True)
+class PhaseSetup:
+    """Phases that can share their programs or their evaluator do."""
+
+    phase: Phase
+    data: Dataset
+    programs: Programs
+    evaluator: Evaluator | None
+
+    @property
+    def config(self) -> Config:
+        return self.phase.config
+
+    @property
+    def train_step(self) -> TrainStep:
+        return self.programs.train_step
+
+    @property
+    def mesh(self) -> Mesh:
+        return self.train_step.mesh
+
+    @property
+    def span(self) -> Span:
+        """What a campaign needs to count this phase's steps."""
+        return Span(self.phase, self.data, self.train_step.shape.rows_per_step)
+
+    def start_compiling(self) -> None:
+        self.programs.needed()
+        if self.evaluator:
+            _ = self.evaluator.compilation
+
+
+def with_vocabulary(config: Config, vocab_size: int | None = None) -> Config:
+    """The config with `vocab_size` known: the data's if it is given, or else the tokenizer's."""
+    if config.model.vocab_size != -1:
+        return config
+    size = vocab_size or load_tokenizer(config.data).vocab_size
+    return config.updated({"vocab_size": size}, "the tokenizer")
+
+
+def set_up_phases(
+    config: Config,
+    devices: Sequence[Any] | None = None,
+    plugins: Plugins | None = None,
+    earlier_kernels: Mapping[str, Any] | None = None,
+    note: Callable[[Work, str], None] = lambda work, awaited: None,
+) -> tuple[Config, list[PhaseSetup]]:
+    """The resolved config, and each phase's recipe. It prepares all data and allocates nothing."""
+    plugins = plugins or Plugins()
+    phases = read_phases(config)
+    meshes = [
+        _mesh(phase, devices) for phase in phases
+    ]  # mistakes here shouldn't wait for the data
+    note("unbounded", "the data")
+    datasets = load_data_of_phases(phases, plugins.data)
+    config = with_vocabulary(config, datasets[0].vocab_size)
+    phases = read_phases(config)
+    note("compiling", "the choice of kernels")
+    programs = programs_of(phases, meshes[0], plugins, earlier_kernels)
+    note("unbounded", "the held-out data")
+
+    # The batch doesn't change a score, so the last of several alike phases evaluates for all.
+    evaluators: list[Evaluator | None] = [None] * len(phases)
+    for number in reversed(range(len(phases)) if config.evaluation.eval_interval > 0 else ()):
+        phase, following = phases[number], phases[number + 1 : number + 2]
+        if following and _scoring(phase.config) == _scoring(following[0].config):
+            evaluators[number] = evaluators[number + 1]
+        else:
+            with phase.blamed():
+                model = programs[number].train_step.model
+                evaluators[number] = load_evaluator(phase.config, model, plugins.data)
+    parts = zip(phases, datasets, programs, evaluators, strict=True)
+    return config, [PhaseSetup(*each) for each in parts]
+
+
+def programs_of(
+    phases: Sequence[Phase],
+    mesh: Mesh,
+    plugins: Plugins | None = None,
+    earlier_kernels: Mapping[str, Any] | None = None,
+) -> list[Programs]:
+    """Each phase's step. The mesh may be of hardware that isn't here.
+
+    `earlier_kernels` holds, by a phase's name, what a resumed run chose when it last trained.
+    """
+    model, optimizer, _ = plugins or Plugins()
+    shared: dict[Any, Programs] = {}
+    for phase in phases:
+        if _program(phase.config) not in shared:
+            with phase.blamed():
+                earlier = (earlier_kernels or {}).get(phase.name)
+                execution = Execution.choose(phase.config, mesh, earlier)
+                step = TrainStep(phase.config, mesh, model, optimizer, execution)
+                for other in list(shared.values())[:1]:
+                    _check_same_state(other.train_step, step)
+            shared[_program(phase.config)] = Programs(step)
+    return [shared[_program(phase.config)] for phase in phases]
+
+
+def _check_same_state(first: TrainStep, later: TrainStep) -> None:
+    shapes = [jax.tree.map(lambda leaf: leaf.shape, s.state_template) for s in (first, later)]
+    if shapes[0] != shapes[1]:
+        problem = "the model's arrays have other shapes than in the first phase"
+        raise later.config.error(f"{problem}. Size them for the longest rows", "max_target_length")
+
+
+def _mesh(phase: Phase, devices: Sequence[Any] | None) -> Mesh:
+    with phase.blamed():
+        return create_mesh(phase.config, devices)
+
+
+def _program(config: Config) -> Any:
+    return config.model, config.execution
+
+
+def _scoring(config: Config) -> Any:
+    return config.model, config.execution.max_target_length

@@ -1,0 +1,109 @@
+"""Turns what a step returns into metrics, and writes them."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from durax.config import Config
+from durax.logging import JsonLinesWriter
+from durax.logging.json_lines import plain
+from durax.parallel import hosts
+from durax.parallel.accelerators import peak_tflops
+from durax.train.step import TrainStep
+
+
+class Dispatched(NamedTuple):
+    """A step that the devices have been given, and whose metrics are still there."""
+
+    step: int
+    train_step: TrainStep
+    rate: float
+    since: float  # by `perf_counter`
+    metrics: Mapping[str, Any]
+
+
+class Recorder:
+    def __init__(self, config: Config) -> None:
+        self._stated_peak = config.run.peak_tflops_per_device
+        self._has_local_tier = bool(config.checkpoint.local_checkpoint_directory)
+        self._writers: list[JsonLinesWriter] = []
+        if hosts.index() == 0:
+            own, copy = f"{config.run_dir}/metrics.jsonl", config.run.metrics_file
+            self._writers.append(JsonLinesWriter(own))
+            if copy and copy != own:
+                self._writers.append(JsonLinesWriter(copy, optional=True))
+        self._unwritten: list[dict[str, Any]] = []
+        self._flops_per_token: dict[TrainStep, float] = {}
+        self._last_finished = 0.0
+        self.seconds_per_step = 0.0  # smoothed
+
+    def read(self, dispatched: Dispatched) -> tuple[dict[str, Any], dict[str, float]]:
+        """Wait for the step. Gives its metrics, and apart from them those of single layers."""
+        with hosts.on_devices(f"step {dispatched.step}"):
+            values = jax.device_get(dict(dispatched.metrics))
+        now = time.perf_counter()
+        seconds, self._last_finished = now - max(dispatched.since, self._last_finished), now
+        self.seconds_per_step = 0.9 * (self.seconds_per_step or seconds) + 0.1 * seconds
+
+        metrics, of_layers = {}, {}
+        for name, value in values.items():
+            if name.startswith("layers/"):
+                for index, number in np.ndenumerate(value):
+                    of_layers["/".join([name, *map(str, index)])] = float(number)
+            else:
+                metrics[f"learning/{name}"] = value.item()
+        metrics["learning/current_learning_rate"] = dispatched.rate
+        for group, weight_decay in dispatched.train_step.optimizer.weight_decays.items():
+            metrics[f"learning/learning_rate/{group}"] = dispatched.rate
+            metrics[f"learning/weight_decay/{group}"] = weight_decay
+        return metrics | self._speed(dispatched.train_step, seconds), of_layers
+
+    def _speed(self, step: TrainStep, seconds: float) -> dict[str, float]:
+        shape, mesh = step.shape, step.mesh
+        if step not in self._flops_per_token:
+            self._flops_per_token[step] = step.model.flops_per_token(shape.length)
+        tokens_per_second = shape.rows_per_step * shape.length / mesh.size / seconds
+        tflops = tokens_per_second * self._flops_per_token[step] / 1e12
+        metrics = {
+            "perf/step_time_seconds": seconds,
+            "perf/per_device_tokens_per_sec": tokens_per_second,
+            "perf/per_device_tflops_per_sec": tflops,
+        }
+        peak = self._stated_peak or peak_tflops(mesh.devices.flat[0], step.model.execution.dtype)
+        return metrics | ({"perf/mfu": tflops / peak} if peak else {})
+
+    def write(self, step: int, finished: float, metrics: Mapping[str, float]) -> None:
+        self.keep(step, finished, metrics)
+        self.write_lines([])
+
+    def keep(self, step: int, finished: float, metrics: Mapping[str, float]) -> None:
+        self._unwritten.append(plain({"step": step, "time": finished, **metrics}))
+
+    def write_lines(self, lines: Sequence[dict[str, Any]]) -> None:
+        self._unwritten += lines
+        while self._unwritten:
+            for writer in self._writers:
+                writer.write(self._unwritten[0])
+            del self._unwritten[0]
+
+    def not_yet_stored(self) -> list[dict[str, Any]]:
+        """A checkpoint keeps these lines, since no restart computes them again."""
+        # A local checkpoint is committed even while the bucket is away.
+        is_exposed = self._writers and self._has_local_tier
+        return (self._writers[0].on_their_way() if is_exposed else []) + self._unwritten
+
+    def hurry(self) -> Callable[[], None] | None:
+        """Send waiting lines now. A checkpoint waits for them with the returned function."""
+        waits = [writer.hurry() for writer in self._writers]
+        return waits[0] if waits else None
+
+    def flush(self) -> None:
+        for writer in self._writers:
+            writer.flush()
+
+    def close(self) -> None:
+        for writer in self._writers:
+            writer.close()

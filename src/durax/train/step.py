@@ -1,0 +1,185 @@
+"""One update, as a single compiled program."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from durax.config import Config
+from durax.data.batch import Batch, has_loss
+from durax.data.loader import batch_template
+from durax.model import Params
+from durax.model.execution import Execution
+from durax.model.user_model import load_model
+from durax.optim.average import averaged
+from durax.optim.guards import initial_guard, judge
+from durax.optim.placement import fetched
+from durax.optim.selection import merged, moving_buffers, subset
+from durax.optim.user_optimizer import load_optimizer
+from durax.parallel.mesh import batch_shape
+from durax.parallel.sharding import filled, shardings_of, stored_array
+from durax.train.diloco import DiLoCo
+from durax.train.health import Metrics, expert_metrics, global_norm, layer_metrics, weight_norm
+from durax.train.step_gradients import Gradients
+
+State = dict[str, Any]
+
+
+class TrainStep:
+    """Constructing it allocates nothing, so the mesh may be of hardware that isn't here.
+
+    Of its state, others may read `params`, `step` and, with ema_decay, `ema`.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        mesh: Mesh,
+        model: Callable[..., Any] | None = None,
+        optimizer: Callable[..., Any] | None = None,
+        execution: Execution | None = None,
+    ) -> None:
+        self.config, self.mesh, self.shape = config, mesh, batch_shape(config, mesh)
+        self.model = load_model(config, mesh, model, execution)
+        self.optimizer = load_optimizer(config, self.model, optimizer)
+        self.batch_template = batch_template(mesh, self.shape)
+        self._buffers = moving_buffers(
+            self.model.template, self.model.layouts, self.optimizer.trainable
+        )
+        self._guard = jax.tree.map(self._replicated, initial_guard(config.optimizer))
+
+        # A learner is what `_learn` works on. DiLoCo keeps one for each replica.
+        learner = {
+            "params": self.model.template,
+            "opt_state": self.optimizer.template,
+            "guard": self._guard,
+        }
+        self._diloco = None
+        if config.optimizer.enable_diloco:
+            self._diloco = DiLoCo(config, mesh, learner, self.optimizer.trainable, self._buffers)
+        self.state_template: State = {
+            **(self._diloco.template if self._diloco else learner),
+            **({"ema": self.model.template} if config.optimizer.ema_decay else {}),
+            "step": self._replicated(np.int32(0)),
+        }
+
+    def _replicated(self, value: Any) -> jax.ShapeDtypeStruct:
+        return stored_array(self.mesh, (None,) * value.ndim, value.shape, value.dtype)
+
+    def initial_state(self, params: Params) -> State:
+        learner = {
+            "params": params,
+            "opt_state": self.optimizer.initial_state(params),
+            "guard": filled(self._guard, initial_guard(self.config.optimizer)),
+        }
+        return self._restarted({"step": filled(self.state_template["step"], 0)}, learner)
+
+    def with_params(self, state: State, params: Params, reset_optimizer: bool = False) -> State:
+        """The state with other weights, at which the moving average starts again."""
+        fresh = {"opt_state": self.optimizer.initial_state(params)} if reset_optimizer else {}
+        return self._restarted(state, {"params": params, **fresh})
+
+    def with_new_average(self, state: State) -> State:
+        """The state with a moving average that starts at its weights, if the config keeps one."""
+        if not self.config.optimizer.ema_decay:
+            return state
+        copy = functools.partial(jax.tree.map, jnp.copy)
+        average = jax.jit(copy, out_shardings=shardings_of(self.model.template))(state["params"])
+        return state | {"ema": average}
+
+    def _restarted(self, state: State, learner: State) -> State:
+        state = self._diloco.restarted(state, learner) if self._diloco else state | learner
+        return self.with_new_average(state)
+
+    def lower(self) -> jax.stages.Lowered:
+        """Compiled, it takes `(state, batch, learning_rate)` and gives `(state, metrics)`."""
+        outputs = shardings_of(self.state_template), self._replicated(np.float32(0)).sharding
+        return self._lower(self._update, out_shardings=outputs, donate_argnums=0)
+
+    def lower_health(self) -> jax.stages.Lowered:
+        """Takes the step's arguments, and gives only each layer's metrics for that step.
+
+        It rehearses the step and changes nothing, since two programs may round differently.
+        """
+
+        def rehearse(state: State, batch: Batch, rate: jax.Array) -> Metrics:
+            metrics = self._update(state, batch, rate, health=True)[1]
+            return {name: value for name, value in metrics.items() if name.startswith("layers/")}
+
+        return self._lower(rehearse, out_shardings=self._replicated(np.float32(0)).sharding)
+
+    def _lower(self, function: Callable[..., Any], **options: Any) -> jax.stages.Lowered:
+        arguments = self.state_template, self.batch_template, self._replicated(np.float32(0))
+        with self.model.context():
+            flags = self.model.execution.compiler_options
+            return jax.jit(function, compiler_options=flags, **options).lower(*arguments)
+
+    def _update(
+        self, state: State, batch: Batch, rate: jax.Array, health: bool = False
+    ) -> tuple[State, Metrics]:
+        learn = functools.partial(self._learn, health=health)
+        if self._diloco:
+            learn = functools.partial(self._diloco.update, learn)
+        changes, metrics = learn(state, batch, self._dropout_keys(state["step"]), rate)
+        if decay := self.config.optimizer.ema_decay:
+            changes["ema"] = averaged(state["ema"], changes["params"], decay, state["step"])
+        return changes | {"step": state["step"] + 1}, metrics
+
+    def _dropout_keys(self, step: jax.Array) -> jax.Array:
+        """A key for each row, `[microbatches, rows]`, from the seed and the step alone."""
+        key = jax.random.fold_in(jax.random.key(self.config.run.init_weights_seed), ~step)
+        return jax.random.split(key, self.shape.rows_per_step).reshape(self.shape[:2])
+
+    def _learn(
+        self, learner: State, batch: Batch, keys: jax.Array, rate: jax.Array, health: bool
+    ) -> tuple[State, Metrics]:
+        config, trainable = self.config.optimizer, self.optimizer.trainable
+        params = learner["params"]
+        scales_loss = self.model.execution.dtype == jnp.float16
+        loss_scale = learner["guard"]["loss_scale"] if scales_loss else 1.0
+        # Every target of the step weighs the same, however the rows divide into microbatches.
+        targets = has_loss(batch).sum()
+        weight = 1 / jnp.maximum(targets, 1)
+        differentiate = Gradients(self.config, self.model, trainable, health)
+        gradients, sums = differentiate(params, batch, keys, weight * loss_scale)
+
+        losses = {name: total * weight for name, total in sums.items() if name.endswith("_loss")}
+        loss, norm = jnp.asarray(sum(losses.values())), global_norm(gradients) / loss_scale
+        threshold = config.gradient_clipping_threshold
+        clip = threshold / jnp.maximum(norm, threshold) if threshold else 1.0
+        clipped = jax.tree.map(lambda g: jnp.float32(g) * (clip / loss_scale), gradients)
+
+        accepted, guard = judge(config, learner["guard"], loss, norm, scales_loss)
+        opt_state = fetched(learner["opt_state"], not_before=norm)
+        trained, opt_state = self.optimizer.update(
+            subset(params, trainable), clipped, opt_state, rate, accepted, loss
+        )
+        new_params = self._with_new_buffers(merged(params, trained), sums, accepted)
+        metrics = {
+            "loss": loss,
+            **losses,
+            "grad_norm": norm * clip,
+            "raw_grad_norm": norm,
+            "param_norm": weight_norm(self.model, new_params),
+            "total_weights": targets,
+            "skipped": jnp.int32(~accepted),
+            "nonfinite_streak": guard["nonfinite_streak"],
+            **({"loss_scale": loss_scale} if scales_loss else {}),
+            **expert_metrics(sums),
+        }
+        if health:
+            raw = jax.tree.map(lambda gradient: jnp.float32(gradient) / loss_scale, gradients)
+            metrics |= layer_metrics(self.model, params, new_params, raw, sums, batch)
+        return {"params": new_params, "opt_state": opt_state, "guard": guard}, metrics
+
+    def _with_new_buffers(self, params: Params, sums: Any, accepted: jax.Array) -> Params:
+        """Buffers are the state that no gradient updates, such as a router's bias."""
+        if not self._buffers:
+            return params
+        old = subset(params, self._buffers)
+        new = subset(self.model.update_buffers(params, sums), self._buffers)
+        return merged(params, jax.tree.map(functools.partial(jnp.where, accepted), new, old))

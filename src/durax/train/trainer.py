@@ -1,0 +1,259 @@
+"""Drives a run from Python. The command line is a thin layer over this."""
+
+import contextlib
+import dataclasses
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from durax.callback import Callback, Status
+from durax.config import Config
+from durax.errors import DuraxError, InputError, Preempted, RetryableError
+from durax.eval.scoring import Scorer
+from durax.parallel import distributed, hosts, signals
+from durax.parallel.runtime import start_runtime
+from durax.parallel.watchdog import Watchdog
+from durax.train.built_in import built_in
+from durax.train.examiner import score_weights
+from durax.train.hooks import (
+    EvaluatorFunction,
+    Hooks,
+    callbacks_from_config,
+    evaluators_from_config,
+)
+from durax.train.loop import Loop
+from durax.train.params import from_host, to_host
+from durax.train.phase_setup import Plugins
+from durax.train.replay import ReplayMismatch
+from durax.train.startup import open_run
+
+_STATE_AFTER = {
+    "steps": "paused",
+    "stop_requested": "stopped",
+    "preempted": "stopped",
+    "error": "failed",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    step: int
+    # completed, steps (a round ended), stop_requested, early_stopping or target_eval_loss.
+    reason: str
+    metrics: Mapping[str, float]
+
+
+class Trainer:
+    """Opens the run, and resumes it if it has a checkpoint. Close it, or use it in `with`.
+
+    In a job of several processes, each makes the same calls, except for `request_stop`.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        callbacks: Sequence[Callback] = (),
+        evaluators: Mapping[str, EvaluatorFunction] | None = None,
+        devices: Sequence[Any] | None = None,
+        *,
+        model: Callable[..., Any] | None = None,
+        optimizer: Callable[..., Any] | None = None,
+        data: Any = None,
+    ) -> None:
+        """`model` is called with `(config, nnx.Rngs)`, and `optimizer` with the learning rate.
+        `data` is a sequence of texts, of id lists, or of rows with the text column."""
+        self._started: float | None = time.time()  # until the first fit reports it
+        self._stop_requested = threading.Event()
+        self._turn, self._is_fitting, self._is_closed = threading.RLock(), False, False
+        self._scorers: dict[Any, Scorer] = {}
+        config = _keeping_what_is_uploaded(config.portable())
+        start_runtime(config)
+        self.process_index = hosts.index()
+        own = [*callbacks_from_config(config), *callbacks]
+        for callback in own:
+            if not isinstance(callback, Callback):
+                raise InputError(f"{callback!r} should be an instance of durax.Callback")
+        evaluators = evaluators_from_config(config) | dict(evaluators or {})
+        with contextlib.ExitStack() as resources:
+            plugins = Plugins(model, optimizer, data)
+            run = open_run(config, devices, plugins, bool(evaluators), resources)
+            self._state, self._recorder = run.state, run.recorder
+            self.config, self.run_dir = run.state.config, run.state.config.run_dir
+            self.events, self.checkpointer = run.events, run.checkpointer
+            standard = built_in(self.config, self.process_index)
+            self._hooks = Hooks(self, [*standard, *own], evaluators)
+            resources.callback(self._hooks.close)
+            self._hooks.load_state_dict(run.state.callback_states)
+            self._loop = Loop(run, self._hooks, self._stop_requested.is_set)
+            server: Any = next((each for each in standard if hasattr(each, "watch")), None)
+            self.status_url: str | None = server and server.watch(self)
+            self._resources = resources.pop_all()
+
+    @property
+    def status(self) -> Status:
+        """The latest snapshot. Any thread may read it, at any time."""
+        return self._loop.results.status
+
+    @property
+    def step(self) -> int:
+        """The updates that the weights have had."""
+        return self._state.step
+
+    def request_stop(self) -> None:
+        """End this fit, or else the next, within three steps. Any thread of any process may ask."""
+        self._stop_requested.set()
+
+    def fit(self, steps: int | None = None) -> Result:
+        """Train for `steps` more steps, or to the end of the run, and save."""
+        if steps is not None and not (float(steps).is_integer() and steps >= 0):
+            raise InputError(f"fit(steps={steps!r}): steps should be a whole number, 0 or more")
+        with self._own_turn("fit", between_fits=True), signals.caught(pass_on=True):
+            try:
+                with self._loop.watchdog.watching("training", "the fit to start"):
+                    self._start_fit()
+                    reason = self._loop.fit(None if steps is None else int(steps))
+                self._raise_if_cut_short(reason)
+            except BaseException as raw:
+                error = distributed.explain(raw)
+                self._end_fit("preempted" if isinstance(error, Preempted) else "error", error)
+                if error is raw:
+                    raise
+                raise error from raw
+            self._end_fit(reason)
+            if self._hooks.failure:
+                raise self._hooks.failure
+            return Result(self.step, reason, self.status.metrics)
+
+    def evaluate(self) -> dict[str, float]:
+        """Score the weights as they are. Nothing is logged, and early stopping doesn't hear."""
+        with self._own_turn("evaluate"):
+            if not (self._state.recipe.evaluator or self._hooks.evaluators):
+                raise self.config.error("nothing is held out", "eval_files", "eval_interval")
+            return score_weights(self._state, self._hooks) or {}
+
+    def score(
+        self, pairs: Sequence[tuple[str, str]], params: Mapping[str, Any] | None = None
+    ) -> list[float]:
+        """The summed log-probability of each continuation, after its context."""
+        with self._own_turn("score"):
+            return self._scorer().score(self._weights(params), pairs)
+
+    def logits(self, tokens: Any, params: Mapping[str, Any] | None = None) -> np.ndarray:
+        """`[batch, length]` ids to `[batch, length, vocab]`, with one document a row."""
+        with self._own_turn("logits"):
+            return self._scorer().logits(self._weights(params), tokens)
+
+    def get_params(self) -> dict[str, Any]:
+        """A copy of the weights, as a nested dict of NumPy arrays."""
+        with self._own_turn("get_params"):
+            return to_host(self._weights(None))
+
+    def set_params(self, params: Mapping[str, Any], reset_optimizer: bool = False) -> None:
+        """Replace the weights. The next fit saves them, even one of 0 steps."""
+        with self._own_turn("set_params", between_fits=True):
+            self._state.replace_weights(self._on_devices(params), reset_optimizer)
+            self._loop.results.measured = {}  # they concerned other weights
+
+    def close(self) -> None:
+        """Wait for saves and uploads, and release the run's folder. A fit under way is stopped."""
+        self.request_stop()
+        with self._turn:
+            if self._is_fitting:
+                raise DuraxError("a callback can't close the trainer. Call request_stop instead")
+            self._is_closed = True
+            with Watchdog(self.config).watching("unbounded", "the callbacks to close"):
+                self._resources.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    @contextlib.contextmanager
+    def _own_turn(self, method: str, between_fits: bool = False) -> Iterator[None]:
+        # A step gives its buffers to the next, so only the fit's own thread may look at them.
+        if not self._turn.acquire(blocking=not self._is_fitting):
+            raise DuraxError(f"{method} can't run while another thread is in fit. Use a callback")
+        try:
+            if self._is_closed:
+                raise DuraxError(f"{method} can't run: this trainer is closed")
+            if self._is_fitting and between_fits:
+                raise DuraxError(f"{method} can't run during a fit. Call it between two")
+            yield
+        finally:
+            self._turn.release()
+
+    def _weights(self, given: Mapping[str, Any] | None) -> dict[str, Any]:
+        return self._state.arrays["params"] if given is None else self._on_devices(given)
+
+    def _on_devices(self, params: Mapping[str, Any]) -> dict[str, Any]:
+        return from_host(params, self._state.recipe.train_step.model.template)
+
+    def _scorer(self) -> Scorer:
+        recipe = self._state.recipe
+        if recipe.evaluator:  # its program is compiled already
+            return recipe.evaluator.scorer
+        if recipe.programs not in self._scorers:
+            self._scorers[recipe.programs] = Scorer(recipe.config, recipe.train_step.model)
+        return self._scorers[recipe.programs]
+
+    def _start_fit(self) -> None:
+        self._is_fitting, self._hooks.failure = True, None
+        self.events.emit(
+            "run_start",
+            self.step,
+            started=self._started or time.time(),
+            total_steps=self._state.campaign.total_steps,
+            devices=self._state.recipe.mesh.size,
+            processes=jax.process_count(),
+        )
+        self._started = None
+        self._hooks.call("on_fit_start", self._loop.results.show(state="compiling", reason=None))
+
+    def _raise_if_cut_short(self, reason: str) -> None:
+        if reason == "error":
+            if self._loop.votes.failed == RetryableError.exit_code:
+                raise self._hooks.failure or RetryableError("another process met a storage fault")
+            raise self._hooks.failure or DuraxError(
+                "a callback or a read failed in another process"
+            )
+        if reason == "preempted":
+            number, saved = self._loop.votes.signal, self._state.checkpoint
+            name = signal.Signals(number).name
+            self.events.emit("preemption", self.step, signal=name, cause=name)
+            resumes = f"resumes from step {saved.step}" if saved else "starts again"
+            message = f"{name} stopped the run at step {self.step}. The same command {resumes}."
+            raise Preempted(message, number)
+
+    def _end_fit(self, reason: str, error: BaseException | None = None) -> None:
+        try:
+            if isinstance(error, ReplayMismatch):
+                self.events.emit("replay_mismatch", self.step + 1, processes=error.processes)
+            cause = {"error": str(error) or repr(error)} if reason == "error" else {}
+            self.events.emit("run_end", self.step, reason=reason, **cause)
+            state = _STATE_AFTER.get(reason, "finished")
+            if state == "finished":
+                self._loop.results.show(seconds_left=0.0)  # also if it stopped early
+            # Not the loop's watchdog, which would save a state that an error may have left unsound.
+            watchdog = Watchdog(self.config, self._loop.record_stall)
+            with watchdog.watching("saving", "the callbacks of the fit's end"):
+                self._hooks.call("on_fit_end", self._loop.results.show(state=state, reason=reason))
+                self._recorder.flush()
+                self.events.flush()
+        finally:
+            self._is_fitting = False
+            if self._loop.votes.stop_requested:  # a request that came too late ends the next fit
+                self._stop_requested.clear()
+
+
+def _keeping_what_is_uploaded(config: Config) -> Config:
+    uploads_best = config.registry and config.registry_upload_mode == "only-best"
+    if uploads_best and not config.checkpoint_keep_best:
+        return config.updated({"checkpoint_keep_best": 1}, "registry_upload_mode=only-best")
+    return config

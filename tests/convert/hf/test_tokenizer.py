@@ -1,0 +1,132 @@
+import argparse
+import base64
+import collections
+import inspect
+import json
+import re
+
+import pyarrow.parquet
+import pytest
+import sentencepiece
+import tokenizers
+
+from durax.config import load_config
+from durax.convert.hf.families import FAMILIES
+from durax.convert.hf.folder import tokenizer_settings
+from durax.convert.hf.tokenizer import warn_if_overruled, write_tokenizer
+from durax.data import hub
+from durax.data.tokenizer import load_tokenizer
+
+transformers = pytest.importorskip("transformers")
+
+LINES = inspect.getsource(argparse).splitlines()
+TEXTS = ["\n".join(LINES[200:500]), "Hello , it 's me", "  naïve 東京 🙂\r\n\0 1234567 ", "a", ""]
+
+
+def byte_tokenizer(folder):
+    return "bytes"
+
+
+def trained_json(folder):
+    tokenizer = tokenizers.ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator(LINES, 400, special_tokens=["<s>", "</s>"], show_progress=False)
+    tokenizer.enable_truncation(4)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return folder
+
+
+def tiktoken_ranks(folder):
+    words = collections.Counter(re.findall(r" ?\w+| +", " ".join(LINES))).most_common(150)
+    starts = [word[:end].encode() for word, _ in words for end in range(2, len(word) + 1)]
+    tokens = dict.fromkeys([bytes([byte]) for byte in range(256)] + sorted(starts, key=len))
+    lines = [b"%s %d\n" % (base64.b64encode(token), rank) for rank, token in enumerate(tokens)]
+    (folder / "tokenizer.model").write_bytes(b"".join(lines))
+    return folder
+
+
+def pieces(**options):
+    def train(folder):
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(LINES[:800]),
+            model_prefix=folder / "tokenizer",
+            vocab_size=500,
+            num_threads=1,
+            minloglevel=2,
+            **options,
+        )
+        return folder
+
+    return train
+
+
+VERBATIM = {
+    "model_type": "bpe",
+    "byte_fallback": True,
+    "normalization_rule_name": "identity",
+    "remove_extra_whitespaces": False,
+}
+KINDS = {
+    "bytes": byte_tokenizer,
+    "json": trained_json,
+    "tiktoken": tiktoken_ranks,
+    "pieces like llama's": pieces(**VERBATIM),
+    "pieces like gemma's": pieces(
+        **VERBATIM, add_dummy_prefix=False, user_defined_symbols=["\n", "▁▁", "▁▁▁▁"]
+    ),
+    "default pieces": pieces(),
+}
+
+
+def exported(tokenizer, folder, add_bos=True):
+    folder.mkdir(exist_ok=True)
+    write_tokenizer(folder, tokenizer, add_bos, max_length=100_000)
+    return transformers.AutoTokenizer.from_pretrained(folder)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_exported_tokenizer_gives_the_same_ids(kind, tmp_path, caplog):
+    ours = load_tokenizer(load_config(tokenizer_path=KINDS[kind](tmp_path)).data)
+    theirs = exported(ours, tmp_path / "out")
+    assert "otherwise" not in caplog.text
+    assert len(theirs) == ours.vocab_size
+    assert (theirs.bos_token_id, theirs.eos_token_id) == (ours.bos_id, ours.eos_id)
+    back = load_tokenizer(load_config(tokenizer_path=tmp_path / "out").data)
+    assert (back.bos_id, back.eos_id) == (ours.bos_id, ours.eos_id)
+    for text in TEXTS:
+        ids = ours.encode(text)
+        assert theirs(text).input_ids == [ours.bos_id, *ids]
+        assert back.encode(text) == ids
+        # The default SentencePiece rules lose spaces and rare letters.
+        if kind != "default pieces":
+            assert theirs.decode([ours.bos_id, *ids], skip_special_tokens=True) == text
+
+
+@pytest.mark.parametrize("add_bos", [True, False])
+def test_add_bos_travels_with_the_tokenizer(add_bos, tmp_path):
+    theirs = exported(load_tokenizer(load_config().data), tmp_path, add_bos)
+    assert theirs("hi").input_ids == [256] * add_bos + [104, 105]
+    assert tokenizer_settings(tmp_path, "there")["add_bos"] == add_bos
+
+
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_no_family_swaps_in_its_own_tokenizer(model_type, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    theirs = exported(load_tokenizer(load_config().data), tmp_path)
+    text = "café 12"
+    assert (len(theirs), theirs(text).input_ids) == (258, [256, *text.encode()])
+
+
+def test_a_qwen2_export_warns_that_its_text_may_be_split_otherwise(caplog):
+    tokenizer = load_tokenizer(load_config().data)
+    warn_if_overruled("qwen3", tokenizer)
+    assert not caplog.text
+    warn_if_overruled("qwen2", tokenizer)
+    assert "PreTrainedTokenizerFast" in caplog.text
+
+
+@pytest.mark.slow
+def test_the_published_sentencepiece_model_of_t5(tmp_path, test_data):
+    folder = hub.download("google-t5/t5-small", ["spiece.model"])
+    ours = load_tokenizer(load_config(tokenizer_path=folder / "spiece.model").data)
+    texts = pyarrow.parquet.read_table(test_data / "c4/validation.parquet")["text"].to_pylist()
+    assert exported(ours, tmp_path)(texts).input_ids == [ours.encode(text) for text in texts]

@@ -1,0 +1,205 @@
+import errno
+import json
+import os
+import threading
+
+import numpy as np
+import pytest
+
+from durax import storage
+from durax.errors import RetryableError
+from durax.logging import EventLog, JsonLinesWriter, background, cloud_object, read_json_lines
+from tests import gcs
+from tests.helpers import tiny_config
+from tests.logging.waiting import wait_until
+
+gcs_bucket = gcs.gcs_bucket
+
+
+@pytest.fixture(autouse=True)
+def no_write_limit(monkeypatch):
+    monkeypatch.setattr(cloud_object, "WRITE_LIMIT_SECONDS", 0)
+    monkeypatch.setattr(cloud_object, "FLUSH_SECONDS", 60)
+
+
+@pytest.fixture(params=["disk", "gs"])
+def location(request, tmp_path):
+    folder = tmp_path if request.param == "disk" else request.getfixturevalue("gcs_bucket")
+    return f"{folder}/run #1?/metrics.jsonl"
+
+
+def write(location, steps):
+    writer = JsonLinesWriter(location)
+    for step in steps:
+        writer.write({"step": step})
+    writer.close()
+
+
+def steps(location):
+    """By a strict reader, which would fail on a torn or joined line."""
+    return [json.loads(line)["step"] for line in storage.path(location).read_text().splitlines()]
+
+
+def test_a_second_writer_appends(location):
+    assert read_json_lines(location) == []
+    write(location, [1, 2])
+    write(location, [3])
+    assert steps(location) == [1, 2, 3]
+    assert read_json_lines(location) == [{"step": 1}, {"step": 2}, {"step": 3}]
+
+
+def test_numpy_values_and_non_finite_numbers_become_json(tmp_path):
+    writer = JsonLinesWriter(str(tmp_path / "file"))
+    writer.write({"a": np.float32(0.5), "b": np.float64("inf"), "c": np.array([1.0, np.nan])})
+    assert (tmp_path / "file").read_text() == '{"a": 0.5, "b": null, "c": [1.0, null]}\n'
+    writer.close()
+
+
+def test_a_kill_at_any_byte_costs_only_the_torn_line(tmp_path):
+    first, second = b'{"step": 1}\n', b'{"step": 22}\n'
+    file = tmp_path / "file"
+    for size in range(len(first + second) + 1):
+        file.write_bytes((first + second)[:size])
+        whole = [1, 22][: (size >= len(first) - 1) + (size >= len(first + second) - 1)]
+        assert [record["step"] for record in read_json_lines(str(file))] == whole
+        write(str(file), [3])
+        assert steps(file) == [*whole, 3]
+
+
+def test_a_file_saved_on_windows_reads_and_extends_the_same(location):
+    storage.write_atomically(location, b'\xef\xbb\xbf{"step": 1}\r\n\r\n{"step": 2}')
+    write(location, [3])
+    assert read_json_lines(location) == [{"step": 1}, {"step": 2}, {"step": 3}]
+
+
+def test_threads_never_mix_their_lines(location):
+    writer = JsonLinesWriter(location)
+
+    def work(start):
+        for step in range(start, start + 200):
+            writer.write({"step": step, "padding": "x" * 500})
+
+    threads = [threading.Thread(target=work, args=(start,)) for start in range(0, 800, 200)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    writer.close()
+    assert sorted(steps(location)) == list(range(800))
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_a_full_disk_is_worth_a_restart():
+    with pytest.raises(RetryableError, match=r"could not write /dev/full: .*No space left"):
+        write("/dev/full", [1])
+
+
+@pytest.mark.parametrize("trouble", ["full", "blocked"])
+def test_an_optional_file_only_warns(tmp_path, monkeypatch, caplog, trouble):
+    monkeypatch.setattr(background, "FLUSH_SECONDS", 0.2)
+    os.mkfifo(pipe := tmp_path / "a pipe that nobody reads")
+    writer = JsonLinesWriter("/dev/full" if trouble == "full" else str(pipe), optional=True)
+    for step in range(3):
+        writer.write({"step": step})
+    writer.flush()
+    writer.close()
+    assert len(caplog.messages) == 1
+    os.close(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK))  # lets the thread go
+
+
+def test_an_optional_file_is_whole_when_it_is_closed(location):
+    writer = JsonLinesWriter(location, optional=True)
+    for step in range(300):
+        writer.write({"step": step})
+    writer.close()
+    assert steps(location) == list(range(300))
+
+
+def test_after_a_signal_an_outage_neither_holds_the_exit_nor_changes_it(gcs_bucket, monkeypatch):
+    monkeypatch.setattr(cloud_object, "FLUSH_SECONDS", 1e6)
+    monkeypatch.setattr(background, "SECONDS_AFTER_SIGNAL", 0.1)
+    gcs.emulator().fault = lambda request: "stall"
+    metrics = JsonLinesWriter(f"{gcs_bucket}/metrics.jsonl")
+    events = EventLog(gcs_bucket, "job", tiny_config("unused").logging, process_index=0)
+    metrics.write({"step": 1})
+    events.emit("preemption", 1)
+    closing = threading.Thread(target=lambda: (metrics.close(), events.close(), closed.set()))
+    closed, closing.daemon = threading.Event(), True
+    closing.start()
+    assert closed.wait(60)
+
+
+def test_old_lines_are_not_uploaded_again_and_no_parts_stay(gcs_bucket):
+    location = f"{gcs_bucket}/metrics.jsonl"
+    write(location, range(5_000))
+    gcs.emulator().reset()
+    write(location, [5_000])
+    assert sum(request.size for request in gcs.emulator().requests) < 2_000
+    assert steps(location) == list(range(5_001))
+    assert [file.name for file in storage.path(gcs_bucket).iterdir()] == ["metrics.jsonl"]
+
+
+@pytest.mark.parametrize("fault", ["refuse", "hang up"])
+@pytest.mark.parametrize("earlier", [[], [1]])
+def test_a_fault_at_any_request_loses_and_repeats_no_line(gcs_bucket, fault, earlier):
+    server = gcs.emulator()
+    for failing in range(5 if earlier else 2):
+        location = f"{gcs_bucket}/{failing}.jsonl"
+        write(location, earlier)
+        server.reset()
+        server.fault = lambda _, n=failing: fault if len(server.requests) == n + 1 else None
+        write(location, [2])
+        assert len(server.requests) > failing
+        server.reset()
+        assert steps(location) == [*earlier, 2]
+
+
+def test_an_outage_holds_up_no_write_and_is_raised_at_the_end(gcs_bucket, monkeypatch, caplog):
+    gcs.emulator().fault = lambda request: "refuse"
+    writer = JsonLinesWriter(f"{gcs_bucket}/metrics.jsonl")
+    for step in range(100):
+        writer.write({"step": step})
+    wait_until(lambda: caplog.messages)
+    monkeypatch.setattr(cloud_object, "FLUSH_SECONDS", 0.1)
+    with pytest.raises(RetryableError, match=r"metrics\.jsonl: 503"):
+        writer.close()
+    assert len(caplog.messages) == 1
+
+
+def test_hurry_sends_lines_that_would_wait_for_the_interval(gcs_bucket, monkeypatch):
+    for name in ("SHORTEST_INTERVAL_SECONDS", "LONGEST_INTERVAL_SECONDS"):
+        monkeypatch.setattr(cloud_object, name, 1_000)
+    location = f"{gcs_bucket}/metrics.jsonl"
+    writer = JsonLinesWriter(location)
+    writer.write({"step": 1})
+    writer.flush()
+    writer.write({"step": 2})
+    assert steps(location) == [1]
+    writer.hurry()
+    wait_until(lambda: steps(location) == [1, 2])
+    writer.close()
+
+
+def test_the_events_are_stored_for_good_at_each_commit(tmp_path, monkeypatch):
+    sizes = []
+    monkeypatch.setattr(os, "fsync", lambda descriptor: sizes.append(os.fstat(descriptor).st_size))
+    events = EventLog(str(tmp_path), "job", tiny_config(tmp_path).logging, 0)
+    events.emit("save", 1)
+    events.emit("commit", 1)
+    assert sizes == [(tmp_path / "events.jsonl").stat().st_size]
+    events.close()
+
+
+def test_a_file_that_went_stale_is_opened_again_with_a_warning(tmp_path, monkeypatch, caplog):
+    def refuse(descriptor):
+        raise OSError(errno.ESTALE, "Stale file handle")
+
+    writer = JsonLinesWriter(location := str(tmp_path / "metrics.jsonl"))
+    writer.write({"step": 1})
+    storage.write_atomically(location, b'{"step": 7}\n')
+    monkeypatch.setattr(os, "fsync", refuse)
+    writer.store()
+    writer.write({"step": 2})
+    writer.close()
+    assert steps(location) == [7, 2]
+    assert f"The last lines of {location} may be lost" in caplog.text

@@ -1,0 +1,101 @@
+"""A plan's arithmetic, against the run that it foretells."""
+
+import json
+
+import jax
+import pytest
+
+import durax
+from durax.cli.main import run_command
+from durax.plan import campaign as campaigns
+from tests.helpers import read_lines, tiny_arguments, tiny_config
+
+
+def planned(capsys, folder, **settings):
+    arguments = tiny_arguments(folder, **{k: json.dumps(v).strip('"') for k, v in settings.items()})
+    assert run_command(["plan", "--json", *arguments]) == 0
+    return json.loads(capsys.readouterr().out)["campaign"]
+
+
+@pytest.fixture
+def sources(tmp_path):
+    (folder := tmp_path / "data").mkdir()
+    for name, count in {"web": 400, "code": 10}.items():
+        lines = (json.dumps({"text": f"{name} document {number}"}) for number in range(count))
+        (folder / f"{name}.jsonl").write_text("\n".join(lines))
+    return {"dataset_type": "files", "dataset_path": str(folder)}
+
+
+def test_a_plan_foretells_the_run(sources, tmp_path, capsys):
+    settings = sources | {"train_files": "web.jsonl", "warmup_steps_fraction": 0.25}
+    settings |= {"checkpoint_period": 2, "max_num_checkpoints_to_keep": 2}
+    settings["phases"] = [
+        {"name": "main", "steps": 5},
+        {"name": "mix", "tokens": 1700, "train_files": "web.jsonl,0.4;code.jsonl,0.6"},
+    ]
+    plan = planned(capsys, tmp_path / "runs", **settings)
+    assert not (tmp_path / "runs").exists()
+
+    with durax.Trainer(
+        tiny_config(tmp_path / "runs", **settings), devices=jax.devices()[:1]
+    ) as run:
+        run.fit()
+    lines = read_lines(tmp_path / "runs/default/metrics.jsonl")
+    assert (plan["steps"], plan["tokens"]) == (len(lines), 8 * 32 * len(lines))
+    for phase, own in zip(plan["phases"], (lines[:5], lines[5:]), strict=True):
+        rates = [line["learning/current_learning_rate"] for line in own]
+        foretold = [phase[f"{which}_rate"] for which in ("first", "peak", "last")]
+        assert foretold == pytest.approx([rates[0], max(rates), rates[-1]])
+        assert (phase["first_step"], phase["steps"]) == (own[0]["step"], len(own))
+    assert plan["repeats"] == {name: lines[-1][f"data/{name}/epochs"] for name in ("web", "code")}
+    (warning,) = plan["warnings"]
+    assert "`code` repeats" in warning
+
+    kept = [path for path in tmp_path.glob("runs/default/checkpoints/*") if path.name.isdigit()]
+    stored = sum(file.stat().st_size for path in kept for file in path.rglob("values/*"))
+    assert plan["checkpoints_kept"] == len(kept)
+    assert plan["storage_bytes"] == pytest.approx(stored, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("settings", "chips", "tflops"),
+    [
+        ({}, 8, 989),
+        ({"launch_accelerator": "v5e-16", "launch_num_slices": 2}, 32, 197),
+        ({"launch_accelerator": "b300-8", "launch_num_nodes": 2}, 16, 2250),
+        ({"launch_accelerator": "tpu7x-8", "peak_tflops_per_device": 100}, 8, 100),
+    ],
+)
+def test_chip_hours_go_by_the_chips_that_the_config_names(
+    settings, chips, tflops, tmp_path, capsys
+):
+    batch = {"global_batch_size": "None", "per_device_batch_size": 2, "dtype": "auto"}
+    plan = planned(capsys, tmp_path, **batch, **settings, plan_mfu=0.25, ici_tensor_parallelism=2)
+    flops_per_token = 6 * (2 * (32 * 64 + 32 * 32 + 3 * 32 * 64) + 258 * 32 + 2 * 32 * 32)
+    assert plan["tokens"] == 6 * 2 * chips * 32
+    hours = plan["tokens"] * flops_per_token / (0.25 * tflops * 1e12) / 3600
+    assert plan["chip_hours"] == pytest.approx(hours, rel=1e-6, abs=0)
+
+
+def test_a_large_corpus_counts_once_it_is_prepared(sources, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(campaigns, "MOST_BYTES_TO_TOKENIZE", 1000)
+    settings, runs = sources | {"train_files": "web.jsonl"}, tmp_path / "runs"
+    plan = planned(capsys, runs, **settings)
+    assert (plan["steps"], plan["repeats"]) == (6, {})
+    assert "durax prepare" in plan["warnings"][0]
+    assert planned(capsys, runs, **settings, steps=-1)["steps"] is None
+    assert not runs.exists()
+
+    assert run_command(["prepare", *tiny_arguments(runs, **settings)]) == 0
+    capsys.readouterr()
+    plan = planned(capsys, runs, **settings, steps=-1)
+    assert (plan["repeats"]["web"], plan["warnings"]) == (pytest.approx(1, abs=0.05), [])
+
+
+def test_data_that_is_elsewhere_leaves_only_the_repeats_open(tmp_path, capsys):
+    phases = "[{name: a, steps: 3, train_files: /missing/a}, {name: b, tokens: 1e12}]"
+    arguments = tiny_arguments(tmp_path, dataset_type="files", phases=phases)
+    assert run_command(["plan", *arguments]) == 0
+    text = capsys.readouterr().out
+    assert "3,906,250,003 steps, 1,000,000,000,768 tokens" in text
+    assert "repeats are unknown" in text and "/missing/a" in text

@@ -1,0 +1,99 @@
+"""Rerunning a command on a folder that holds a run."""
+
+from pathlib import Path
+
+import jax
+import pytest
+
+import durax
+from durax.logging import read_events
+from tests.helpers import losses, tiny_config
+from tests.trainers import saved_steps, scripted, tiny_trainer
+
+
+def content(run_dir):
+    files = (path for path in Path(run_dir).rglob("*") if path.is_file())
+    return {path: path.read_bytes() for path in files if path.name not in ("events.jsonl", ".lock")}
+
+
+def changes(run_dir):
+    events = read_events(run_dir)
+    return [(e["step"], e["changes"]) for e in events if e["event_type"] == "config_change"]
+
+
+@pytest.mark.parametrize(
+    ("again", "said"),
+    [
+        ({"steps": 1, "max_num_checkpoints_to_keep": 1}, "Not applied: steps was 6 and is now 1"),
+        ({"learning_rate": 1}, "Not applied: learning_rate was 0.003 and is now 1.0"),
+        ({"enable_checkpointing": False, "learning_rate": 1}, "default-unsaved"),
+    ],
+)
+def test_a_command_that_trains_or_saves_nothing_leaves_the_run(tmp_path, caplog, again, said):
+    with tiny_trainer(tmp_path, checkpoint_period=2) as first:
+        first.fit()
+    before = content(first.run_dir)
+    with tiny_trainer(tmp_path, checkpoint_period=2, **again) as trainer:
+        trainer.fit()
+    assert content(first.run_dir) == before
+    assert said in caplog.text
+    assert changes(first.run_dir) == []
+
+
+def test_a_changed_setting_and_a_batch_that_follows_the_devices_are_recorded(tmp_path, caplog):
+    config = tiny_config(tmp_path, global_batch_size=None, per_device_batch_size=8)
+    with durax.Trainer(config, devices=jax.devices()[:2]) as trainer:
+        trainer.fit(2)
+    with durax.Trainer(config.replace(learning_rate=1e-3), devices=jax.devices()[:1]) as trainer:
+        assert "learning_rate: 0.003" in Path(trainer.run_dir, "config.yml").read_text()
+        trainer.fit(2)
+        assert trainer.fit().metrics["data/tokens"] == (2 * 16 + 4 * 8) * 32
+    expected = {"learning_rate": {"old": 3e-3, "new": 1e-3}, "rows_per_step": {"old": 16, "new": 8}}
+    assert changes(trainer.run_dir) == [(2, expected)]
+    assert "rows_per_step was 16 and is now 8" in caplog.text
+    assert "learning_rate: 0.001" in Path(trainer.run_dir, "config.yml").read_text()
+
+
+def test_scores_from_before_a_change_of_the_evaluation_are_not_compared(tmp_path):
+    def attempt(steps, **settings):
+        rules = {"early_stopping_patience": 2, "checkpoint_keep_best": 1, "eval_interval": 1}
+        rules |= {"monitor_metric": "eval/script/score", "max_num_checkpoints_to_keep": 1}
+        evaluators = scripted(1.0, 2.0, 9.0, 8.0, 7.0, 7.5)
+        with tiny_trainer(tmp_path, evaluators=evaluators, **rules, **settings) as trainer:
+            return trainer.fit(steps).reason, trainer.run_dir
+
+    attempt(2)
+    attempt(1, eval_steps=1)
+    reason, run_dir = attempt(None, eval_steps=1)
+    assert (reason, saved_steps(run_dir)) == ("completed", [5, 6])
+
+
+def test_naming_the_runs_own_older_checkpoint_points_to_rewind(tmp_path, caplog):
+    with tiny_trainer(tmp_path, checkpoint_period=2) as trainer:
+        trainer.fit(4)
+    with tiny_trainer(tmp_path, load_full_state_path=f"{trainer.run_dir}/checkpoints/2") as trainer:
+        assert trainer.step == 4
+    assert f"durax rewind {trainer.run_dir} --to 2" in caplog.text
+
+
+def test_an_average_switched_on_later_is_evaluated_and_resumes(tmp_path):
+    with tiny_trainer(tmp_path, eval_interval=6) as trainer:
+        trainer.fit(2)
+    for steps in 2, None:
+        with tiny_trainer(tmp_path, eval_interval=6, ema_decay=0.9) as trainer:
+            metrics = trainer.fit(steps).metrics
+    assert list(losses(trainer.run_dir)) == [1, 2, 3, 4, 5, 6]
+    assert 0 < abs(metrics["eval/ema/avg_loss"] - metrics["eval/avg_loss"]) < 0.1
+
+
+def test_held_out_files_count_by_their_content(tmp_path):
+    def attempt(name, text):
+        (held_out := tmp_path / name).write_text(text)
+        data = {"dataset_type": "files", "train_files": tmp_path / "a.txt", "eval_files": held_out}
+        with tiny_trainer(tmp_path, eval_interval=1, early_stopping_patience=1, **data) as trainer:
+            assert trainer.fit(2).reason in ("steps", "completed")
+        return [list(changed) for _, changed in changes(trainer.run_dir)]
+
+    attempt("a.txt", "abc" * 100)
+    assert attempt("moved.txt", "abc" * 100) == [["eval_files"]]
+    assert attempt("moved.txt", "abd" * 100) == [["eval_files"], ["evaluated_data"]]

@@ -1,0 +1,349 @@
+"""Outages, hangs, divergence and wrong arithmetic, and what the run makes of each."""
+
+import signal
+import threading
+
+import jax
+import numpy as np
+import pytest
+
+import durax
+from durax.checkpoint.reading import open_checkpoint
+from durax.data.datasets import FileData, SyntheticData
+from durax.data.held_out import HeldOut
+from durax.logging import JsonLinesWriter, cloud_object, read_events
+from durax.logging.json_lines import read_json_lines
+from durax.parallel import watchdog
+from durax.train.divergence import Diverged, LossWatch
+from durax.train.state import RunState
+from tests import gcs
+from tests.data.corpora import write
+from tests.helpers import ROOT, losses, start_durax, start_job, tiny_arguments, tiny_config
+from tests.train.faults import unreadable_from
+from tests.trainers import AtStep, assert_same, saved_steps, tiny_trainer
+
+gcs_bucket = gcs.gcs_bucket
+
+
+def events(run_dir, kind):
+    return [event for event in read_events(str(run_dir)) if event["event_type"] == kind]
+
+
+def train_until_exit(code, folder, callback, start=start_job, **settings):
+    """The log of each process, all of which must exit with `code`."""
+    callbacks = f"[tests.train.faults:{callback}]"
+    started = start("train", *tiny_arguments(folder, callbacks=callbacks, **settings), cwd=ROOT)
+    job = started if isinstance(started, list) else [started]
+    logs = [process.communicate(timeout=600)[1] for process in job]
+    assert {process.returncode for process in job} == {code}, logs
+    return logs
+
+
+def test_a_store_that_stays_away_ends_the_fit_after_a_save(tmp_path, monkeypatch):
+    with tiny_trainer(tmp_path, steps=40) as trainer:
+        with monkeypatch.context() as patch, pytest.raises(durax.RetryableError, match="is away"):
+            patch.setattr(SyntheticData, "take", unreadable_from(row=16 * 8))
+            trainer.fit()
+        assert saved_steps(trainer.run_dir) == [trainer.step] == [15]
+        assert trainer.fit().reason == "completed"
+    assert list(losses(trainer.run_dir)) == list(range(1, 41))
+
+
+def test_a_metrics_file_that_fails_ends_the_fit_after_a_save(tmp_path, monkeypatch):
+    def full(writer, record, write=JsonLinesWriter.write):
+        if record["step"] == 3 and "learning/loss" in record:
+            raise durax.RetryableError("no space left")
+        write(writer, record)
+
+    monkeypatch.setattr(JsonLinesWriter, "write", full)
+    with tiny_trainer(tmp_path) as trainer, pytest.raises(durax.RetryableError, match="no space"):
+        trainer.fit()
+    assert saved_steps(trainer.run_dir) == [4]
+    monkeypatch.undo()
+    with tiny_trainer(tmp_path) as trainer:
+        trainer.fit(1)
+    assert list(losses(trainer.run_dir)) == [1, 2, 3, 4, 5]
+
+
+@pytest.mark.slow
+def test_when_one_process_loses_its_data_both_save_and_ask_for_a_restart(tmp_path):
+    logs = train_until_exit(42, tmp_path, "LosesItsDataInTheLastProcess", steps=40)
+    assert saved_steps(tmp_path / "default") == [16]
+    assert "the token store is away" in logs[1]
+
+
+@pytest.mark.parametrize("kind", [durax.RetryableError, durax.InputError])
+def test_unreadable_held_out_data_ends_the_fit_after_a_save(tmp_path, monkeypatch, kind):
+    def unreadable(held_out, numbers):
+        raise kind("a shard is damaged")
+
+    with tiny_trainer(tmp_path, steps=4, eval_interval=3, eval_steps=2) as trainer:
+        with monkeypatch.context() as patch, pytest.raises(kind, match="is damaged"):
+            patch.setattr(HeldOut, "take", unreadable)
+            trainer.fit()
+        assert saved_steps(trainer.run_dir) == [3]
+        assert "eval/avg_loss" not in trainer.status.metrics
+        assert "eval/avg_loss" in trainer.fit(0).metrics
+
+
+@pytest.mark.parametrize("eval_steps", [1, 5])
+def test_a_signal_is_heard_while_held_out_data_is_away(tmp_path, monkeypatch, eval_steps):
+    is_back, once = threading.Event(), threading.Lock()
+
+    def away(held_out, numbers):
+        if once.acquire(blocking=False):
+            signal.raise_signal(signal.SIGTERM)
+        is_back.wait(120)
+
+    monkeypatch.setattr(HeldOut, "take", away)
+    with tiny_trainer(tmp_path, eval_interval=3, eval_steps=eval_steps) as trainer:
+        with pytest.raises(durax.Preempted):
+            trainer.fit()
+        is_back.set()
+    assert saved_steps(trainer.run_dir) == [3]
+
+
+@pytest.mark.slow
+def test_when_one_process_loses_its_held_out_data_both_save(tmp_path):
+    callback = "LosesItsHeldOutDataInTheLastProcess"
+    logs = train_until_exit(42, tmp_path, callback, eval_interval=3, eval_steps=4)
+    assert saved_steps(tmp_path / "default") == [3]
+    assert all("the token store is away" in log for log in logs)
+
+
+def test_the_library_only_warns_of_a_hang_and_not_between_fits(tmp_path, monkeypatch, caplog):
+    warned, ticked = threading.Event(), threading.Event()
+
+    def hang_until_warned(trainer):
+        trainer.events.emit = lambda kind, *a, emit=trainer.events.emit, **fields: (
+            emit(kind, *a, **fields),
+            kind == "stall" and "step 2" in fields["waiting_for"] and warned.set(),
+        )
+        monkeypatch.setattr(watchdog, "SECONDS_BEFORE_WARNING", 0.3)
+        assert warned.wait(120)
+        monkeypatch.undo()
+
+    with tiny_trainer(tmp_path, AtStep(2, hang_until_warned, critical=True)) as trainer:
+        assert trainer.fit(3).reason == "steps"
+        stalls = len(events(trainer.run_dir, "stall"))
+        monkeypatch.setattr(watchdog, "SECONDS_BEFORE_WARNING", 0.01)
+        ticked.wait(1)
+        assert len(events(trainer.run_dir, "stall")) == stalls > 0
+    assert "waiting for step 2 and its callbacks" in caplog.text
+    assert "in hang_until_warned" in caplog.text
+
+
+def test_a_program_that_runs_the_command_keeps_its_signals(tmp_path, durax_says):
+    handler = signal.getsignal(signal.SIGTERM)
+    durax_says("train", *tiny_arguments(tmp_path, steps=1))
+    assert signal.getsignal(signal.SIGTERM) is handler
+    assert "signals" not in [thread.name for thread in threading.enumerate()]
+
+
+@pytest.mark.slow
+def test_the_command_saves_a_hung_run_and_exits_42(tmp_path):
+    hang = {"callbacks": "[tests.train.faults:HangsAtStepThree]", "step_timeout_seconds": 4}
+    evaluation = {"eval_interval": 4, "eval_steps": 1}
+    process = start_durax("train", *tiny_arguments(tmp_path, **hang, **evaluation), cwd=ROOT)
+    log = process.communicate(timeout=600)[1]
+    assert process.returncode == 42, log
+    assert "step_timeout_seconds=4" in log and "in on_step_end" in log
+    assert saved_steps(tmp_path / "default") == [4]
+    before = losses(tmp_path / "default")
+    assert list(before) == [1, 2, 3, 4]
+    assert events(tmp_path / "default", "stall")
+    # The restart makes up for step 4's evaluation, and writes that step's line again.
+    with tiny_trainer(tmp_path, **evaluation) as trainer:
+        assert "eval/avg_loss" in trainer.fit(0).metrics
+    assert losses(tmp_path / "default") == before
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("callback", "frame"),
+    [
+        ("HangsWhileLoading", "in open_run"),
+        ("HangsWhileChoosingKernels", "in programs_of"),
+        ("HangsAtTheEnd", "in on_fit_end"),
+    ],
+)
+def test_a_hang_before_or_after_the_steps_exits_42_too(tmp_path, callback, frame):
+    limits = {
+        "step_timeout_seconds": 0.2 if "While" in callback else 4,
+        "checkpoint_timeout_seconds": 3,
+    }
+    unsaved = {"enable_checkpointing": False, "callbacks": f"[tests.train.faults:{callback}]"}
+    process = start_durax("train", *tiny_arguments(tmp_path, **limits, **unsaved), cwd=ROOT)
+    log = process.communicate(timeout=600)[1]
+    assert process.returncode == 42, log
+    assert "no progress" in log and frame in log
+    assert len(events(tmp_path / "default", "run_end")) == 1
+    assert events(tmp_path / "default", "stall")
+
+
+def hang(folder, callback, start=start_durax, **settings):
+    train_until_exit(42, folder, callback, start, step_timeout_seconds=4, **settings)
+
+
+@pytest.mark.slow
+def test_a_dead_mount_does_not_hold_up_the_exit(tmp_path):
+    hang(tmp_path, "BlocksOnEveryLog", checkpoint_timeout_seconds=1)
+
+
+@pytest.mark.slow
+def test_a_blocked_metrics_file_costs_neither_a_step_nor_a_line(tmp_path):
+    hang(tmp_path, "BlocksOnItsMetrics", checkpoint_timeout_seconds=10)
+    with tiny_trainer(tmp_path) as trainer:
+        assert trainer.step == 4
+    assert list(losses(tmp_path / "default")) == [1, 2, 3, 4]
+
+
+@pytest.mark.slow
+def test_a_hung_runs_last_save_keeps_its_rank(tmp_path):
+    hang(tmp_path, "HangsAfterAnEvaluation", eval_interval=3, eval_steps=1, checkpoint_keep_best=1)
+    with tiny_trainer(tmp_path) as trainer:
+        assert "best" in trainer.status.checkpoint.reasons
+
+
+@pytest.mark.slow
+def test_a_process_with_a_longer_limit_joins_the_last_save_of_a_hung_one(tmp_path):
+    hang(tmp_path, "HangsAloneBeforeAnEvaluation", start_job, eval_interval=3, eval_steps=1)
+    assert saved_steps(tmp_path / "default") == [3]
+
+
+@pytest.mark.slow
+def test_a_job_ends_with_no_thread_waiting_for_the_coordinator(tmp_path):
+    train_until_exit(0, tmp_path, "ExitsBadlyIfAThreadStillListens", steps=1)
+
+
+def test_a_local_save_keeps_the_lines_that_a_bucket_has_not_taken(
+    tmp_path, gcs_bucket, monkeypatch
+):
+    tiers = {"local_checkpoint_directory": tmp_path, "local_checkpoint_period": 2}
+    with monkeypatch.context() as patch:
+        patch.setattr(cloud_object, "FLUSH_SECONDS", 0.1)
+        gcs.emulator().fault = lambda request: "refuse" * ("metrics" in request.path)
+        with pytest.raises(durax.RetryableError), tiny_trainer(gcs_bucket, **tiers) as trainer:
+            trainer.fit(2)
+    gcs.emulator().fault = lambda request: None
+    with tiny_trainer(gcs_bucket, **tiers) as trainer:
+        trainer.fit(1)
+    lines = read_json_lines(f"{trainer.run_dir}/metrics.jsonl")
+    assert {line["step"] for line in lines} == {1, 2, 3}
+
+
+def test_a_replay_check_changes_nothing_and_catches_a_flipped_bit(tmp_path, monkeypatch):
+    def train(name, **settings):
+        config = tiny_config(tmp_path, run_name=name, checkpoint_period=2, **settings)
+        with durax.Trainer(config, devices=jax.devices()[:2]) as trainer:
+            if name == "faulty":
+                plant(trainer._state.recipe.programs.step)
+            trainer.fit()
+            return trainer.get_params()
+
+    def plant(compilation):
+        update, calls = compilation.result(), iter(range(100))
+
+        def faulty(*arguments):
+            state, metrics = update(*arguments)
+            if next(calls) == 3:
+                kernel = state["params"]["head"]["kernel"]
+                state["params"]["head"]["kernel"] = jax.numpy.nextafter(kernel, kernel + 1)
+            return state, metrics
+
+        monkeypatch.setattr(compilation, "result", lambda: faulty)
+
+    assert_same(train("checked", replay_check_period=2), train("plain"))
+    with pytest.raises(durax.RetryableError, match="two results"):
+        train("faulty", replay_check_period=3)
+    assert [event["step"] for event in events(tmp_path / "faulty", "replay_mismatch")] == [3]
+    assert saved_steps(tmp_path / "faulty") == [2]
+
+
+def watched(config, series):
+    watch = LossWatch()
+    for step, loss in enumerate(series, 1):
+        metrics = {"learning/loss": loss, "learning/nonfinite_streak": 0}
+        watch = watch.after(config, step, metrics)
+        watch.check(config, step, metrics)
+
+
+def test_only_a_jump_that_lasts_counts_as_divergence(tmp_path):
+    config = tiny_config(tmp_path, rollback_on_divergence=True)
+    noise = np.random.default_rng(0).normal(0, 0.15, 2000)
+    healthy = 2 + 4 * np.exp(-np.arange(2000) / 100) + noise
+    watched(config, healthy)
+    watched(config, healthy + 5 * (np.arange(2000) % 500 >= 495))
+    jumping = healthy + 3 * (np.arange(1, 2001) >= 700)
+    with pytest.raises(Diverged) as raised:
+        watched(config, jumping)
+    assert (raised.value.first_step, raised.value.step) == (700, 709)
+    watched(tiny_config(tmp_path), jumping)
+
+
+@pytest.fixture
+def sums(tmp_path):
+    texts = [f"{a} + {b} = {a + b}" for a in range(60) for b in range(60)]
+    path = write(tmp_path / "sums.jsonl", texts)
+    data = {"dataset_type": "files", "train_files": path, "eval_files": path, "eval_steps": 16}
+    return data | {"steps": 100, "eval_interval": 100, "rollback_on_divergence": True}
+
+
+def poison(monkeypatch, factor, batches=(50,)):
+    """The update from each of these batches multiplies the weights, as a wild gradient would."""
+    take, advance = FileData.take, RunState.advance
+
+    def marked(data, numbers):
+        batch = take(data, numbers)
+        batch.inputs[np.isin(numbers // 8 + 1, batches), 0] = 0
+        return batch
+
+    def ruining(state, batch):
+        is_poison, metrics = not np.asarray(batch.inputs)[0, 0, 0], advance(state, batch)
+        if is_poison:
+            state.arrays["params"] = jax.tree.map(lambda x: x * factor, state.arrays["params"])
+        return metrics
+
+    monkeypatch.setattr(FileData, "take", marked)
+    monkeypatch.setattr(RunState, "advance", ruining)
+
+
+@pytest.mark.parametrize(("factor", "cause"), [(1e37, "non-finite"), (-3, "jumped")])
+def test_a_poisoned_run_rolls_back_and_ends_like_a_clean_one(
+    tmp_path, monkeypatch, sums, factor, cause
+):
+    settings = sums | {"checkpoint_period": 10, "max_num_checkpoints_to_keep": 1}
+    with tiny_trainer(tmp_path / "clean", **settings) as trainer:
+        clean = trainer.fit().metrics["eval/avg_loss"]
+    poison(monkeypatch, factor)
+    with tiny_trainer(tmp_path / "whole", **settings) as trainer:
+        result, weights = trainer.fit(), trainer.get_params()
+    assert result.metrics["eval/avg_loss"] == pytest.approx(clean, rel=0.02)
+    (rollback,) = events(trainer.run_dir, "rollback")
+    assert (rollback["step"], rollback["skip"]) == (40, [50, 60]) and cause in rollback["cause"]
+
+    for steps in 65, None:  # the restart comes after the rollback
+        with tiny_trainer(tmp_path / "restarted", **settings) as trainer:
+            trainer.fit(steps)
+            restarted = trainer.get_params()
+    assert_same(restarted, weights)
+
+
+def test_rollbacks_need_no_periodic_save_and_end_at_their_limit(tmp_path, monkeypatch, sums):
+    poison(monkeypatch, 1e37, batches=(3, 30))
+    with (
+        tiny_trainer(tmp_path, max_rollbacks=1, max_nonfinite_steps=2, **sums) as trainer,
+        pytest.raises(durax.DuraxError, match=r"diverged.*max_rollbacks=1"),
+    ):
+        trainer.fit()
+    assert [(e["step"], e["skip"]) for e in events(trainer.run_dir, "rollback")] == [(0, [3, 5])]
+
+
+def test_a_jump_just_before_a_phases_end_is_still_rolled_back(tmp_path, monkeypatch, sums):
+    poison(monkeypatch, -3)
+    other = write(tmp_path / "other.jsonl", ["1 + 1 = 2"] * 50)
+    phases = [{"name": "a", "steps": 54}, {"name": "b", "steps": 10, "train_files": other}]
+    with tiny_trainer(tmp_path, phases=phases, checkpoint_period=10, **sums) as trainer:
+        assert trainer.fit().reason == "completed"
+    assert [(e["step"], e["skip"]) for e in events(trainer.run_dir, "rollback")] == [(40, [50, 60])]
+    assert open_checkpoint(f"{trainer.run_dir}/checkpoints/54").info.reasons == ("phase",)
