@@ -23,7 +23,11 @@ device=${device:-$(cat "$venv/durax-device" 2>/dev/null || echo cpu)}
 
 # Python 3.11 comes last, since it is held to an older and slower JAX.
 find_python() {
-  for python in ${PYTHON:-python3.12 python3.13 python3 python python3.11}; do
+  # A pyenv shim fails for a version that is installed but not selected, so look behind the shims.
+  local unselected=("${PYENV_ROOT:-$HOME/.pyenv}"/versions/3.1[23]*/bin/python)
+  local candidates=(python3.12 python3.13 "${unselected[@]}" python3 python python3.11)
+  [[ -z ${PYTHON:-} ]] || read -ra candidates <<<"$PYTHON"
+  for python in "${candidates[@]}"; do
     "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && return
   done
   fail "Durax needs Python 3.11 or newer. Install one, or name it with PYTHON=path"
@@ -50,6 +54,10 @@ if [[ ! -x $venv/bin/pip || ! -x $venv/bin/python ]]; then
   "$python" -m venv "$venv" >&2
 fi
 install_pins "$device"
+if [[ $device == tpu ]]; then
+  # The pinned JAX names the libtpu that it needs.
+  install libtpu "$root/requirements/tpu.txt" --constraint "$root/requirements/tpu.txt" 'jax[tpu]'
+fi
 echo "$device" >"$venv/durax-device"
 install durax "$root/pyproject.toml" --no-deps --editable "$root"
 if [[ ${1:-} =~ ^(pytest|ruff|mypy|lint-imports)$ || "${2:-} ${3:-}" == "-m pytest" ]]; then
