@@ -142,6 +142,7 @@ remat_policy: auto               # what the backward pass recomputes: none, mini
 scan_layers: auto                # loop over layers (compiles faster) or unroll them (runs faster)
 per_device_batch_size: 8         # rows that a device takes at once; a fraction suits tensor parallelism
 global_batch_size: None          # rows an update, on any hardware; wins over per_device_batch_size
+batch_devices: None              # the devices that the batch keys are for; a run keeps its first count, and so its rows
 max_target_length: 128           # tokens a row
 gradient_accumulation_steps: 1   # microbatches an update
 ici_data_parallelism: 1          # within a slice: copies of the model; one ici key may be -1 for the rest

@@ -209,7 +209,7 @@ def test_each_piece_of_advice_is_a_valid_config_with_the_same_batch(settings):
     for change in changes:
         config = step.config.replace(**dict(re.findall(r"(\w+)=(\S+)", change)))
         assert config != step.config
-        assert planned_step(config, cpus(0)).shape.rows_per_step == step.shape.rows_per_step
+        assert planned_step(config, cpus(0)).shape.capacity == step.shape.capacity
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,10 +8,10 @@ import pytest
 from durax.cli import plan as plan_command
 from durax.cli.main import run_command
 from durax.config import load_config
+from durax.config.division import network_sizes
 from durax.config.schema import MESH_AXES
 from durax.errors import ConfigError
 from durax.model.flops import count_parameters, training_flops_per_token
-from durax.parallel.mesh import network_sizes
 from durax.plan import search
 from durax.plan.candidates import Workload, candidates, layouts
 from durax.plan.hardware import Hardware

@@ -13,7 +13,7 @@ from durax.logging import read_events
 
 if TYPE_CHECKING:
     from durax.data.tokenizer import Tokenizer
-    from durax.train.campaign import RunSchedule
+    from durax.train.schedule import RunSchedule
 
 # A document must not be able to steer the terminal.
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

@@ -2,11 +2,34 @@
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
+from durax.config.checks import mesh_conflicts
 from durax.config.config import Config
 from durax.config.schema import MESH_AXES
 
 BATCH_AXES = ("diloco", "data", "pipeline", "fsdp", "expert")
+BATCH_KEYS = ("per_device_batch_size", "global_batch_size", "gradient_accumulation_steps")
+
+
+def network_sizes(config: Config, slices: int, per_slice: int) -> tuple[list[int], list[int]]:
+    """The size of each of `MESH_AXES` across the slices, and within one."""
+    across = axis_sizes(config, "dcn", slices, "slice")
+    within = axis_sizes(config, "ici", per_slice, "device")
+    replicas, copies = MESH_AXES.index("diloco"), MESH_AXES.index("data")
+    if config.optimizer.enable_diloco and across[replicas] * within[replicas] == 1:
+        # The copies that would exchange gradients over the slow network train apart instead.
+        across[replicas], across[copies] = across[copies], 1
+    return across, within
+
+
+def mesh_shape(config: Config, slices: int, per_slice: int) -> dict[str, int]:
+    """The size of each axis. A model that can't be split that way is refused."""
+    across, within = network_sizes(config, slices, per_slice)
+    shape = {axis: a * b for axis, a, b in zip(MESH_AXES, across, within, strict=True)}
+    for conflict in mesh_conflicts(config, shape):
+        raise config.error(*conflict)
+    return shape
 
 
 def axis_sizes(config: Config, network: str, count: int, unit: str) -> list[int]:
@@ -29,20 +52,87 @@ def axis_sizes(config: Config, network: str, count: int, unit: str) -> list[int]
     return list(sizes.values())
 
 
-def microbatch_rows(config: Config, shape: Mapping[str, int]) -> int:
+def rows_per_step(config: Config, devices: int) -> int:
+    """The rows of an update. `devices` counts only for a run that has no `batch_devices` yet."""
     execution = config.execution
-    microbatches = execution.gradient_accumulation_steps
-    devices = math.prod(shape.values())
-    if execution.global_batch_size:
-        key, rows = "global_batch_size", execution.global_batch_size / microbatches
+    microbatch = max(1, round(_asked_rows(config, execution.batch_devices or devices)))
+    return microbatch * execution.gradient_accumulation_steps
+
+
+def microbatches(config: Config, shape: Mapping[str, int]) -> tuple[int, int]:
+    """How many microbatches an update takes on a mesh of this shape, and the rows of each.
+
+    On other devices than `batch_devices`, the update keeps its rows and no device takes more of
+    them at once, so accumulation makes up the difference. Places that are left over are padding.
+    """
+    execution, devices = config.execution, math.prod(shape.values())
+    multiple = _row_multiple(config, shape)
+    if execution.batch_devices is None or execution.batch_devices == devices:
+        _check_that_rows_divide(config, _asked_rows(config, devices), multiple, shape)
+        return execution.gradient_accumulation_steps, int(_asked_rows(config, devices))
+
+    # Count in groups of `multiple` rows, the least that a microbatch can hold.
+    groups = math.ceil(rows_per_step(config, devices) / multiple)
+    room = _asked_rows(config, execution.batch_devices) * devices / execution.batch_devices
+    fewest = math.ceil(groups / max(1, room // multiple))
+    without_padding = [count for count in range(fewest, 2 * fewest + 1) if groups % count == 0]
+    count = min(without_padding, default=fewest)
+    return count, math.ceil(groups / count) * multiple
+
+
+def stored_batch_devices(
+    saved: Mapping[str, Any], progress: Mapping[str, Any], step: int
+) -> int | None:
+    """A checkpoint's `batch_devices`. One that predates the key shows it by its last batch."""
+    settings = {**saved, **progress.get("phase_settings", {})}
+    if settings.get("batch_devices") or settings.get("global_batch_size") or not step:
+        return settings.get("batch_devices")
+    if "course" in progress:
+        rows = progress["course"]["timeline"][-1]["rows_per_step"]
     else:
-        key, rows = "per_device_batch_size", round(execution.per_device_batch_size * devices, 6)
+        rows = progress["rows"] / step
+    per_device = settings["per_device_batch_size"] * settings["gradient_accumulation_steps"]
+    return max(1, round(rows / per_device))
+
+
+def _asked_rows(config: Config, devices: int) -> float:
+    """The rows of a microbatch, as the batch keys give them."""
+    execution = config.execution
+    if execution.global_batch_size:
+        return execution.global_batch_size / execution.gradient_accumulation_steps
+    return round(execution.per_device_batch_size * devices, 6)
+
+
+def _row_multiple(config: Config, shape: Mapping[str, int]) -> int:
+    shards = math.prod(shape.get(axis, 1) for axis in BATCH_AXES)
+    count, stages = config.execution.num_pipeline_microbatches, shape.get("pipeline", 1)
+    if stages == 1 or count == -1:
+        return shards
+    if count % stages:
+        problem = f"it should be a multiple of the {stages} stages"
+        raise config.error(problem, "num_pipeline_microbatches")
+    return shards // stages * count
+
+
+def _check_that_rows_divide(
+    config: Config, rows: float, multiple: int, shape: Mapping[str, int]
+) -> None:
+    execution = config.execution
+    key = "global_batch_size" if execution.global_batch_size else "per_device_batch_size"
     shards = math.prod(shape.get(axis, 1) for axis in BATCH_AXES)
     if rows % shards or not rows:
         raise config.error(
             f"a microbatch of {rows:g} rows doesn't divide among {shards} data, fsdp and expert "
             f"shards. Make it a multiple of {shards}",
             key,
-            *(["gradient_accumulation_steps"] if microbatches > 1 else []),
+            *(["gradient_accumulation_steps"] if execution.gradient_accumulation_steps > 1 else []),
         )
-    return int(rows)
+    if rows % multiple:
+        count = execution.num_pipeline_microbatches
+        raise config.error(
+            f"the pipeline takes {rows:g} rows at once, and needs a multiple of {multiple}: "
+            f"one in each of {count} microbatches for its {multiple // count} data, fsdp and "
+            "expert shards",
+            "num_pipeline_microbatches",
+            key,
+        )

@@ -57,6 +57,7 @@ class ExecutionConfig(Section):
     scan_layers: Annotated[bool | Literal["auto"], Field(union_mode="left_to_right")]
     per_device_batch_size: Positive
     global_batch_size: Annotated[Size | None, OrUnset]
+    batch_devices: Annotated[Size | None, OrUnset]
     max_target_length: Size
     gradient_accumulation_steps: Size
     ici_data_parallelism: SizeOrAuto

@@ -51,7 +51,7 @@ class Dataset(abc.ABC):
         return self.take(np.arange(start, start + count))
 
     def take(self, numbers: np.ndarray) -> Batch:
-        """These rows, as NumPy arrays `[len(numbers), length]`. Those past the end are padding."""
+        """These rows, as NumPy arrays `[len(numbers), length]`. -1 and those past the end pad."""
         batch = Batch(*np.zeros((len(Batch._fields), len(numbers), self.mixture.length), np.int32))
         real = self._real(numbers)
         for source, places, starts, stops in self._blend.deal(numbers[real]):
@@ -68,7 +68,8 @@ class Dataset(abc.ABC):
         return origins
 
     def _real(self, numbers: np.ndarray) -> np.ndarray:
-        return np.flatnonzero(numbers < (np.inf if self.total_rows is None else self.total_rows))
+        end = np.inf if self.total_rows is None else self.total_rows
+        return np.flatnonzero((numbers >= 0) & (numbers < end))
 
     @abc.abstractmethod
     def _read(self, source: int, starts: np.ndarray, stops: np.ndarray) -> Batch: ...

@@ -27,7 +27,8 @@ def batch_template(mesh: Mesh, shape: BatchShape) -> Batch:
 class DeviceBatches:
     """Endless global `[microbatches, rows, length]` batches, from row `start` on.
 
-    With `reuse`, every batch is the run's first, wherever the run resumed.
+    With `reuse`, every batch is the run's first, wherever the run resumed. With fewer
+    `rows_per_step` than the shape has room for, the last places of each batch are padding.
     """
 
     def __init__(
@@ -37,10 +38,12 @@ class DeviceBatches:
         shape: BatchShape,
         sharding: jax.sharding.Sharding,
         reuse: bool = False,
+        rows_per_step: int | None = None,
     ) -> None:
         self._data, self._shape, self._sharding, self._reuse = data, shape, sharding, reuse
         self._next_row = 0 if reuse else start
-        self._grid = np.arange(shape.rows_per_step).reshape(shape.microbatches, shape.rows)
+        self._rows_per_step = rows_per_step or shape.capacity
+        self._grid = np.arange(shape.capacity).reshape(shape.microbatches, shape.rows)
         pieces = sharding.addressable_devices_indices_map(tuple(shape)).values()
         self._own_rows = np.unique([self._grid[piece[:2]] for piece in pieces if piece])
         fitting = _TOKENS_A_READ // (len(self._own_rows) * shape.length)
@@ -73,13 +76,15 @@ class DeviceBatches:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
     def _start_read(self) -> Future[list[Batch]]:
-        starts = self._next_row + self._shape.rows_per_step * np.arange(self._batches_a_read)
-        self._next_row += self._shape.rows_per_step * self._batches_a_read
+        starts = self._next_row + self._rows_per_step * np.arange(self._batches_a_read)
+        self._next_row += self._rows_per_step * self._batches_a_read
         return self._threads.submit(self._read, starts)
 
     def _read(self, starts: np.ndarray) -> list[Batch]:
+        numbers = starts[:, None] + self._own_rows
+        numbers[:, self._own_rows >= self._rows_per_step] = -1
         with outages.until(self._closed):
-            rows = self._data.take((starts[:, None] + self._own_rows).ravel())
+            rows = self._data.take(numbers.ravel())
         by_batch = zip(*(np.split(field, len(starts)) for field in rows), strict=True)
         if self._sharding.is_fully_addressable:
             whole = [Batch(*(field.reshape(self._shape) for field in own)) for own in by_batch]

@@ -76,7 +76,7 @@ def _run(programs: Programs) -> tuple[float, float]:
 
 
 def _speed(step: TrainStep, seconds: float) -> str:
-    rate = step.shape.rows_per_step * step.shape.length / seconds
+    rate = step.shape.capacity * step.shape.length / seconds
     tflops = rate * step.model.flops_per_token(step.shape.length) / step.mesh.size / 1e12
     known_peak = accelerators.peak_tflops(step.mesh.devices.flat[0], step.model.execution.dtype)
     peak = step.config.run.peak_tflops_per_device or known_peak

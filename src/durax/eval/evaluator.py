@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from durax.config import Config
+from durax.config.division import rows_per_step
 from durax.data.held_out import HeldOut, load_evaluation_data
 from durax.errors import InputError
 from durax.eval.scoring import GaveUp, Scorer
@@ -20,7 +21,6 @@ from durax.eval.task_files import find_tasks, read_items
 from durax.model import Params
 from durax.model.user_model import AnyModel
 from durax.parallel import hosts
-from durax.parallel.mesh import batch_shape
 
 logger = logging.getLogger(__name__)
 
@@ -124,7 +124,7 @@ def load_evaluator(config: Config, model: AnyModel, documents: Any = None) -> Ev
     """
     scorer, steps = Scorer(config, model), config.evaluation.eval_steps
     tasks = _load_tasks(config, scorer)
-    most_rows = None if steps == -1 else steps * batch_shape(config, model.mesh).rows_per_step
+    most_rows = None if steps == -1 else steps * rows_per_step(config, model.mesh.size)
     held_out = load_evaluation_data(config, most_rows, documents)
     names = [domain.name for domain in held_out.domains] if held_out else []
     names += [task.name for task in tasks]

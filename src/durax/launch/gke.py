@@ -8,7 +8,7 @@ import re
 
 from durax.config import Config
 from durax.config.checks import mesh_conflicts
-from durax.config.division import axis_sizes, microbatch_rows
+from durax.config.division import axis_sizes, microbatches
 from durax.config.phases import read_phases
 from durax.config.schema import MESH_AXES
 from durax.data.sources import hub_dataset
@@ -100,7 +100,7 @@ def warn_if_indivisible(config: Config, machines: Machines) -> None:
             with phase.blamed():
                 for conflict in () if has_weights else mesh_conflicts(phase.config, shape):
                     raise phase.config.error(*conflict)
-                microbatch_rows(phase.config, shape)
+                microbatches(phase.config, shape)
     except ConfigError as error:
         logger.warning("On %s the job will stop at once: %s", machines.xpk_name, error)
 

@@ -10,8 +10,7 @@ from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh
 
 from durax.config import Config
-from durax.config.checks import mesh_conflicts
-from durax.config.division import BATCH_AXES, axis_sizes, microbatch_rows
+from durax.config.division import mesh_shape, microbatches, network_sizes
 from durax.config.schema import MESH_AXES
 
 
@@ -21,23 +20,13 @@ class BatchShape(NamedTuple):
     length: int
 
     @property
-    def rows_per_step(self) -> int:
+    def capacity(self) -> int:
+        """The rows that a step has room for. Its own may be fewer: see `rows_per_step`."""
         return self.microbatches * self.rows
 
 
 def _slice_of(device: Any) -> int:
     return getattr(device, "slice_index", 0)
-
-
-def network_sizes(config: Config, slices: int, per_slice: int) -> tuple[list[int], list[int]]:
-    """The size of each of `MESH_AXES` across the slices, and within one."""
-    across = axis_sizes(config, "dcn", slices, "slice")
-    within = axis_sizes(config, "ici", per_slice, "device")
-    replicas, copies = MESH_AXES.index("diloco"), MESH_AXES.index("data")
-    if config.optimizer.enable_diloco and across[replicas] * within[replicas] == 1:
-        # The copies that would exchange gradients over the slow network train apart instead.
-        across[replicas], across[copies] = across[copies], 1
-    return across, within
 
 
 def create_mesh(config: Config, devices: Sequence[Any] | None = None, slices: int = 0) -> Mesh:
@@ -49,9 +38,7 @@ def create_mesh(config: Config, devices: Sequence[Any] | None = None, slices: in
         slices = abs(math.prod(config.execution.parallelism("dcn").values()))
         slices = slices if len(devices) % slices == 0 else 1
     across, within = network_sizes(config, slices, len(devices) // slices)
-    shape = [a * b for a, b in zip(across, within, strict=True)]
-    for conflict in mesh_conflicts(config, dict(zip(MESH_AXES, shape, strict=True))):
-        raise config.error(*conflict)
+    shape = list(mesh_shape(config, slices, len(devices) // slices).values())
 
     if devices[0].platform != "tpu":
         pieces = np.array(devices).reshape(*across, *within)
@@ -68,22 +55,4 @@ def create_mesh(config: Config, devices: Sequence[Any] | None = None, slices: in
 
 
 def batch_shape(config: Config, mesh: Mesh) -> BatchShape:
-    execution, rows = config.execution, microbatch_rows(config, mesh.shape)
-    if mesh.shape["pipeline"] > 1 and execution.num_pipeline_microbatches != -1:
-        _check_pipeline_microbatches(config, mesh, rows)
-    return BatchShape(execution.gradient_accumulation_steps, rows, execution.max_target_length)
-
-
-def _check_pipeline_microbatches(config: Config, mesh: Mesh, rows: int) -> None:
-    count, stages = config.execution.num_pipeline_microbatches, mesh.shape["pipeline"]
-    shards = math.prod(mesh.shape[axis] for axis in BATCH_AXES) // stages
-    if count % stages:
-        problem = f"it should be a multiple of the {stages} stages"
-        raise config.error(problem, "num_pipeline_microbatches")
-    if rows % (count * shards):
-        raise config.error(
-            f"the pipeline takes {rows} rows at once, and needs a multiple of {count * shards}: "
-            f"one in each of {count} microbatches for its {shards} data, fsdp and expert shards",
-            "num_pipeline_microbatches",
-            "global_batch_size" if config.execution.global_batch_size else "per_device_batch_size",
-        )
+    return BatchShape(*microbatches(config, mesh.shape), config.execution.max_target_length)

@@ -19,10 +19,10 @@ from durax.data.sources import hub_dataset
 from durax.errors import DuraxError, InputError
 from durax.parallel.accelerators import peak_tflops
 from durax.plan.hardware import Chips
-from durax.train.campaign import RunSchedule, Span
 from durax.train.dry_run import planned_schedule
 from durax.train.phase_setup import with_vocabulary
 from durax.train.resolve import as_training_would_start
+from durax.train.schedule import RunSchedule, Span
 from durax.train.step import TrainStep
 
 MOST_REPEATS = 4  # beyond about this many epochs, more of the same text teaches little

@@ -9,13 +9,12 @@ from typing import Any, NamedTuple
 
 from durax.config import Config
 from durax.config.checks import mesh_conflicts
-from durax.config.division import BATCH_AXES
+from durax.config.division import BATCH_AXES, network_sizes
 from durax.config.schema import MESH_AXES
 from durax.errors import ConfigError
 from durax.model import remat
 from durax.model.layer_kinds import pattern_period
 from durax.model.pipeline import Schedule
-from durax.parallel.mesh import network_sizes
 from durax.plan.hardware import Hardware
 from durax.plan.traffic import Exchange, step_seconds, total_traffic
 

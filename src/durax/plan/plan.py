@@ -128,7 +128,7 @@ def plan_of_step(step: TrainStep, hardware: Hardware) -> Plan:
         total_bytes=memory.total,
         capacity_bytes=hardware.capacity_bytes,
         checkpoint_bytes=sum(array.size * array.dtype.itemsize for array in state),
-        tokens_per_step=step.shape.rows_per_step * step.shape.length,
+        tokens_per_step=step.shape.capacity * step.shape.length,
         mfu=config.launch.plan_mfu,
         step_seconds=seconds,
         advice=[] if fits else advice(step, memory.arguments / hardware.capacity_bytes),
@@ -142,7 +142,7 @@ def plan_of_step(step: TrainStep, hardware: Hardware) -> Plan:
 def seconds_of_products(step: TrainStep) -> float | None:
     """A step's time at `plan_mfu`, with no device idle. None if the peak rate is unknown."""
     config, (_, _, length) = step.config, step.shape
-    flops = step.shape.rows_per_step * length * step.model.flops_per_token(length)
+    flops = step.shape.capacity * length * step.model.flops_per_token(length)
     device, dtype = step.mesh.devices.flat[0], step.model.execution.dtype
     peak = config.run.peak_tflops_per_device or peak_tflops(device, dtype)
     return flops / (step.mesh.size * peak * 1e12 * config.launch.plan_mfu) if peak else None

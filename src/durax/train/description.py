@@ -58,7 +58,7 @@ def introduce(state: "RunState") -> None:
         step.model.execution.dtype,
         step.mesh.size,
         step.model.execution.platform,
-        step.shape.rows_per_step,
+        state.next_recipe.span.rows_per_step,
         step.shape.length,
     )
     if state.checkpoint:

@@ -3,12 +3,13 @@
 from durax.checkpoint.manifest import Manifest
 from durax.checkpoint.rewinds import read_rewinds
 from durax.config import Config
+from durax.config.division import rows_per_step
 from durax.config.phases import read_phases
 from durax.data.datasets import load_data_of_phases
 from durax.data.engines import Engine, run_locally
 from durax.data.order.timeline import skips_of
-from durax.train.campaign import RunSchedule, Span
 from durax.train.resume import Past
+from durax.train.schedule import RunSchedule, Span
 
 
 def planned_schedule(
@@ -25,7 +26,7 @@ def planned_schedule(
     phases = read_phases(config)
     datasets = load_data_of_phases(phases, engine=engine)
     spans = [
-        Span(phase, data, _rows_per_step(phase.config, devices))
+        Span(phase, data, rows_per_step(phase.config, devices))
         for phase, data in zip(phases, datasets, strict=True)
     ]
     past = Past()
@@ -33,8 +34,3 @@ def planned_schedule(
         own_config = None if is_branch else manifest.config
         past = Past.read(manifest.step, manifest.progress, own_config, spans)
     return RunSchedule.plan(spans, past, skips_of(read_rewinds(config.run_dir)))
-
-
-def _rows_per_step(config: Config, devices: int) -> int:
-    microbatch = max(1, round(config.per_device_batch_size * devices))
-    return config.global_batch_size or microbatch * config.gradient_accumulation_steps

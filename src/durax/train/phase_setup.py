@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 
 from durax import background
 from durax.config import Config
+from durax.config.division import rows_per_step
 from durax.config.phases import Phase, read_phases
 from durax.data.datasets import Dataset, load_data_of_phases
 from durax.data.tokenizer import load_tokenizer
@@ -19,7 +20,7 @@ from durax.eval.evaluator import Evaluator, load_evaluator
 from durax.model.execution import Execution
 from durax.parallel.mesh import create_mesh
 from durax.parallel.watchdog import Work
-from durax.train.campaign import Span
+from durax.train.schedule import Span
 from durax.train.step import TrainStep
 
 
@@ -76,7 +77,7 @@ class PhaseSetup:
     @property
     def span(self) -> Span:
         """What a campaign needs to count this phase's steps."""
-        return Span(self.phase, self.data, self.train_step.shape.rows_per_step)
+        return Span(self.phase, self.data, rows_per_step(self.config, self.mesh.size))
 
     def start_compiling(self) -> None:
         self.programs.needed()

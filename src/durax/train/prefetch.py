@@ -9,8 +9,8 @@ from collections.abc import Callable
 
 from durax.data.batch import Batch
 from durax.data.loader import DeviceBatches
-from durax.train.campaign import RunSchedule
 from durax.train.phase_setup import PhaseSetup
+from durax.train.schedule import RunSchedule
 
 _STEPS_AHEAD = 2
 
@@ -47,5 +47,7 @@ class Feed:
         segment, after, until = self._stretches.popleft()
         step, reuse = self._recipe.train_step, self._recipe.config.data.reuse_example_batch
         data, sharding = self._campaign.data_of(after + 1), step.batch_template.inputs.sharding
-        self._batches = DeviceBatches(data, segment.row_after(after), step.shape, sharding, reuse)
+        self._batches = DeviceBatches(
+            data, segment.row_after(after), step.shape, sharding, reuse, segment.rows_per_step
+        )
         self._left_in_stretch = until - after

@@ -65,7 +65,7 @@ class Recorder:
         shape, mesh = step.shape, step.mesh
         if step not in self._flops_per_token:
             self._flops_per_token[step] = step.model.flops_per_token(shape.length)
-        tokens_per_second = shape.rows_per_step * shape.length / mesh.size / seconds
+        tokens_per_second = shape.capacity * shape.length / mesh.size / seconds
         tflops = tokens_per_second * self._flops_per_token[step] / 1e12
         metrics = {
             "perf/step_time_seconds": seconds,

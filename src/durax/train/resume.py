@@ -12,7 +12,7 @@ from durax.data.order.timeline import Segment, Timeline
 from durax.errors import ConfigError, InputError
 
 if TYPE_CHECKING:
-    from durax.train.campaign import Span
+    from durax.train.schedule import Span
 
 COURSE_VERSION = 1
 

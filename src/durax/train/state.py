@@ -16,12 +16,12 @@ from durax.data.batch import Batch
 from durax.data.order.timeline import skips_of
 from durax.model import Params
 from durax.parallel import hosts
-from durax.train.campaign import RunSchedule
 from durax.train.config_diff import Changes, changed_settings, voids_losses, voids_scores
 from durax.train.divergence import LossWatch
 from durax.train.phase_setup import PhaseSetup
 from durax.train.replay import compute_twice
 from durax.train.resume import Past
+from durax.train.schedule import RunSchedule
 from durax.train.starting_point import Start
 from durax.train.stopping import Scores
 
@@ -74,7 +74,7 @@ class RunState:
         self._take_up(progress)
         segments = self.campaign.past.timeline.segments
         rows_before = segments[-1].rows_per_step if segments else None
-        rows_now = self.recipe.train_step.shape.rows_per_step
+        rows_now = self.recipe.span.rows_per_step
         self.changes = changed_settings(saved_config, self.config, rows_before, rows_now)
         before, now = (
             data.get("tokenizer", {}) for data in (progress["data"], self.recipe.data.fingerprint)

@@ -132,7 +132,7 @@ class TrainStep:
     def _dropout_keys(self, step: jax.Array) -> jax.Array:
         """A key for each row, `[microbatches, rows]`, from the seed and the step alone."""
         key = jax.random.fold_in(jax.random.key(self.config.run.init_weights_seed), ~step)
-        return jax.random.split(key, self.shape.rows_per_step).reshape(self.shape[:2])
+        return jax.random.split(key, self.shape.capacity).reshape(self.shape[:2])
 
     def _learn(
         self, learner: State, batch: Batch, keys: jax.Array, rate: jax.Array, health: bool
