@@ -22,4 +22,4 @@ base_moe_mlp_dim: 1408
 first_num_dense_layers: 1
 shared_experts: 2
 normalize_expert_weights: false
-load_balance_loss_weight: 0.001
+load_balance_loss_weight: 0.026  # DeepSeek adds 0.001 for each of the 26 layers of experts

@@ -20,4 +20,4 @@ routed_bias: true
 routed_bias_update_rate: 0.001
 n_routing_groups: 8
 topk_routing_group: 4
-load_balance_loss_weight: 0.0001
+load_balance_loss_weight: 0.0058  # DeepSeek adds 0.0001 for each of the 58 layers of experts

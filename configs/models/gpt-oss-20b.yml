@@ -23,4 +23,4 @@ mlp_activations_limit: 7.0
 mlp_bias: true
 num_experts: 32
 num_experts_per_tok: 4
-load_balance_loss_weight: 0.001
+load_balance_loss_weight: 0.004  # transformers' default of 0.001, times 4 experts a token

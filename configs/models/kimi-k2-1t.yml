@@ -12,3 +12,4 @@ first_num_dense_layers: 1
 routed_scaling_factor: 2.827
 n_routing_groups: -1
 topk_routing_group: -1
+load_balance_loss_weight: 0.006  # DeepSeek-V3's 0.0001 for each of the 60 layers of experts

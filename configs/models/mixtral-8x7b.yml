@@ -10,4 +10,4 @@ rope_max_timescale: 1_000_000
 max_position_embeddings: 32768
 num_experts: 8
 num_experts_per_tok: 2
-load_balance_loss_weight: 0.02
+load_balance_loss_weight: 0.04  # router_aux_loss_coef 0.02, times 2 experts a token

@@ -6,4 +6,4 @@ base_num_kv_heads: 4
 num_experts: 128
 num_experts_per_tok: 8
 base_moe_mlp_dim: 768
-load_balance_loss_weight: 0.001
+load_balance_loss_weight: 0.008  # router_aux_loss_coef 0.001, times 8 experts a token

@@ -23,4 +23,4 @@ num_experts_per_tok: 10
 base_moe_mlp_dim: 512
 shared_experts: 1
 shared_expert_gate: true
-load_balance_loss_weight: 0.001
+load_balance_loss_weight: 0.01  # router_aux_loss_coef 0.001, times 10 experts a token

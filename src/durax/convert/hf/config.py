@@ -142,10 +142,19 @@ def _read(hf: Json) -> tuple[Family, dict[str, Any]]:
         options["mlp_activations"] = (activation, "linear") if family.gated else (activation,)
     options |= _read_windows(family, hf, options["base_num_decoder_layers"])
     options |= family.read(hf)
+    # A coefficient of 0 leaves the key unset, since experts are balanced unless the user objects.
+    coefficient = options.pop("load_balance_loss_weight", 0)
+    if coefficient and options["num_experts"] > 1:
+        options["load_balance_loss_weight"] = _rounded(coefficient * family.balance_scale(options))
     if options["rope_type"] != "none":
         options |= read_rope(family, hf)
         options["max_position_embeddings"] = hf.get("max_position_embeddings")
     return family, options
+
+
+def _rounded(number: float) -> float:
+    """Without the noise in a product's last digits."""
+    return float(f"{number:.12g}")
 
 
 def _read_activation(name: str) -> str:
@@ -173,8 +182,10 @@ def _read_windows(family: Family, hf: Json, layers: int) -> dict[str, Any]:
 
 def _write(family: Family, model: ModelConfig) -> dict[str, Any]:
     """As much of the model as this family can state, in the layout that both versions read."""
-    options: dict[str, Any] = effective_options(model) | {
-        "load_balance_loss_weight": model.load_balance_loss_weight,
+    options = effective_options(model)
+    coefficient = model.load_balance_loss_weight / family.balance_scale(options)
+    options |= {
+        "load_balance_loss_weight": _rounded(coefficient),
         "mlp_activations": _ACTIVATIONS.get(model.mlp_activations[0], ("silu",))[0],
         "query_pre_attn_scalar": round(model.query_pre_attn_scalar or model.head_dim),
         "attn_logits_soft_cap": model.attn_logits_soft_cap or None,

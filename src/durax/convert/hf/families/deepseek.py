@@ -33,6 +33,7 @@ _KEYS = {
     "first_num_dense_layers": "first_k_dense_replace",
     "shared_experts": "n_shared_experts",
     "routed_scaling_factor": "routed_scaling_factor",
+    "load_balance_loss_weight": "aux_loss_alpha",
 }
 _DEFAULTS = DEFAULTS | dict(zip(_LATENT_SIZES, (1536, 512, 128, 64, 128), strict=True))
 _OPTIONS = {"attention_type": "mla", "q_lora_rank": 0, "rope_interleave": True}
@@ -60,6 +61,17 @@ def _read(hf: Json) -> Json:
     if hf["topk_method"] == "greedy" or hf["n_group"] == 1:
         return {}
     return {"n_routing_groups": hf["n_group"], "topk_routing_group": hf["topk_group"]}
+
+
+def _read_v3(hf: Json) -> Json:
+    options = _read(hf)
+    # config.json has no key for the rate. This is the one in DeepSeek-V3's report.
+    return options if options is NO_EXPERTS else {**options, "routed_bias_update_rate": 0.001}
+
+
+def _expert_layers(options: Json) -> int:
+    """DeepSeek adds up the balancing losses of these layers, where we take their mean."""
+    return int(options["base_num_decoder_layers"] - options["first_num_dense_layers"])
 
 
 def _write(model: ModelConfig) -> Json:
@@ -100,7 +112,7 @@ FAMILIES = {
         _KEYS,
         _DEFAULTS
         | {"first_k_dense_replace": 0, "n_routed_experts": 64, "n_shared_experts": 2}
-        | {"topk_method": "greedy"},
+        | {"topk_method": "greedy", "aux_loss_alpha": 0.001},
         _MODULES,
         options=_OPTIONS | {"normalize_expert_weights": False},
         # transformers ignores norm_topk_prob here, and the model's own code does not.
@@ -112,6 +124,7 @@ FAMILIES = {
         },
         read=_read,
         write=_write_v2,
+        balance_scale=_expert_layers,
         heads_divide_width=True,
     ),
     "deepseek_v3": Family(
@@ -121,11 +134,12 @@ FAMILIES = {
         _DEFAULTS
         | {"first_k_dense_replace": 3, "n_routed_experts": 256, "n_shared_experts": 1}
         | {"num_experts_per_tok": 8, "routed_scaling_factor": 2.5}
-        | {"topk_method": "noaux_tc", "n_group": 8, "topk_group": 4},
+        | {"topk_method": "noaux_tc", "n_group": 8, "topk_group": 4, "aux_loss_alpha": 0.0001},
         _MODULES,
         options=_OPTIONS | {"routed_score_func": "sigmoid", "routed_bias": True},
         supported={"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1},
-        read=_read,
+        read=_read_v3,
         write=_write_v3,
+        balance_scale=_expert_layers,
     ),
 }

@@ -43,6 +43,9 @@ class Family(NamedTuple):
     # What the tables can't say: further options from config.json, and further keys for it.
     read: Callable[[Json], Json] = lambda hf: {}
     write: Callable[[ModelConfig], Json] = lambda model: {}
+    # How many times ours the family's balancing loss is, given our options. Ours is 1 at an even
+    # load. transformers' counts each of a token's experts.
+    balance_scale: Callable[[Json], int] = lambda options: options["num_experts_per_tok"]
     prefix: str = "model."
     gated: bool = True
     stores_inputs_first: bool = False
@@ -69,6 +72,7 @@ EXPERT_KEYS = {
     "num_experts_per_tok": "num_experts_per_tok",
     "load_balance_loss_weight": "router_aux_loss_coef",
 }
+EXPERT_DEFAULTS = {"router_aux_loss_coef": 0.001}
 DEFAULTS = {"hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 1e4}
 # The options of a model whose dense layers leave none for the experts that its config describes.
 NO_EXPERTS = {

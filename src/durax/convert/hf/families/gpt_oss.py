@@ -3,6 +3,7 @@
 from durax.config import ModelConfig
 from durax.convert.hf.families.family import (
     BIAS_KEYS,
+    EXPERT_DEFAULTS,
     EXPERT_KEYS,
     KEYS,
     MODULES,
@@ -19,6 +20,13 @@ _YARN = {
     "truncate": False,
     "original_max_position_embeddings": 4096,
 }
+
+
+def _read(hf: Json) -> Json:
+    # The published files state 0.9 with the loss switched off. It would swamp the cross-entropy.
+    if hf["router_aux_loss_coef"] == 0.9:
+        return {"load_balance_loss_weight": EXPERT_DEFAULTS["router_aux_loss_coef"]}
+    return {}
 
 
 def _write(model: ModelConfig) -> Json:
@@ -41,6 +49,7 @@ FAMILIES = {
             "mlp_activations_limit": "swiglu_limit",
         },
         {
+            **EXPERT_DEFAULTS,
             "head_dim": 64,
             "num_key_value_heads": 8,
             "num_local_experts": 128,
@@ -70,6 +79,7 @@ FAMILIES = {
         },
         supported={"swiglu_alpha": 1.702},
         window_pattern=lambda hf: "LG",
+        read=_read,
         write=_write,
     )
 }

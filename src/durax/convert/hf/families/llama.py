@@ -3,6 +3,7 @@
 from durax.convert.hf.families.family import (
     BIAS_KEYS,
     DEFAULTS,
+    EXPERT_DEFAULTS,
     EXPERT_KEYS,
     KEYS,
     MODULES,
@@ -112,6 +113,7 @@ FAMILIES = {
         "MixtralForCausalLM",
         KEYS | EXPERT_KEYS,
         DEFAULTS
+        | EXPERT_DEFAULTS
         | {"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6}
         | {"num_experts_per_tok": 2},
         {
@@ -131,7 +133,7 @@ FAMILIES = {
             "base_moe_mlp_dim": "moe_intermediate_size",
             "normalize_expert_weights": "norm_topk_prob",
         },
-        _QWEN_DEFAULTS | {"norm_topk_prob": False, "num_experts_per_tok": 8},
+        _QWEN_DEFAULTS | EXPERT_DEFAULTS | {"norm_topk_prob": False, "num_experts_per_tok": 8},
         MODULES,
         options={"use_qk_norm": True},
         supported={"decoder_sparse_step": 1, "mlp_only_layers": []},

@@ -3,6 +3,7 @@
 from durax.config import ModelConfig
 from durax.convert.hf.families.family import (
     BIAS_KEYS,
+    EXPERT_DEFAULTS,
     EXPERT_KEYS,
     KEYS,
     MODULES,
@@ -67,6 +68,7 @@ FAMILIES = {
             "partial_rotary_factor": "partial_rotary_factor",
         },
         {
+            **EXPERT_DEFAULTS,
             "head_dim": 256,
             "num_key_value_heads": 2,
             "rms_norm_eps": 1e-6,
