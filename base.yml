@@ -256,6 +256,7 @@ ray_address: ""                  # the Ray cluster that prepares; empty starts o
 eval_interval: 100               # steps between evaluations, and the last step; -1 for none
 eval_steps: -1                   # batches an evaluation; -1 reads the whole set
 eval_tasks: []                   # files of multiple-choice or completion items, each a task named after its file
+eval_task_layouts: []            # for a task whose fields leave its prompt in doubt: [dev=arc]; arc, mmlu, lambada or ours
 record_internal_nn_metrics: 0    # steps between records of each layer's norms; 0 for none
 target_eval_loss: 0.0            # stop when eval/avg_loss reaches this; 0 never stops
 monitor_metric: eval/avg_loss    # ranks checkpoints and drives early stopping
@@ -317,6 +318,7 @@ launch_namespace: ""             # the Kubernetes namespace; empty takes kubectl
 launch_service_account: ""       # the Kubernetes service account that may write the bucket
 launch_volume_claim: ""          # a shared volume to mount, as claim:/mount/path
 launch_local_path: /var/lib/durax  # the node's folder that a JobSet mounts as local_checkpoint_directory
+launch_send_plugins: true        # a GKE job carries your plug-ins' modules; false if the image has them
 launch_partition: ""             # the Slurm partition
 launch_time_limit: ""            # the Slurm time limit, such as 24:00:00
 

@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from durax.config import load_config
@@ -63,6 +64,20 @@ def start_job(*arguments, processes=2, **options):
         start_durax(*arguments, env=job | {"NODE_RANK": str(rank)}, **options)
         for rank in range(processes)
     ]
+
+
+def run_job(*arguments, codes=(0, 0), **options):
+    """Run the command as a job that ends with these codes. Gives each process's two outputs."""
+    job = start_job(*arguments, processes=len(codes), **options)
+    try:
+        # Side by side, since a process whose pipe is full would hold the others up.
+        with ThreadPoolExecutor(len(job)) as threads:
+            outputs = list(threads.map(lambda process: process.communicate(timeout=600), job))
+    finally:
+        for process in job:
+            process.kill()
+    assert [process.returncode for process in job] == list(codes), outputs
+    return outputs
 
 
 def read_lines(path):

@@ -1,15 +1,19 @@
 """What the launch tests share: settings, awkward values, and stand-ins for a cluster's programs."""
 
+import contextlib
+import io
 import os
+import shlex
 import shutil
 import subprocess
+import tempfile
 import time
 
 import pytest
 import yaml
 
+from durax.cli.main import run_command
 from durax.config import load_config, load_config_from_arguments
-from durax.launch import jobset
 
 CLUSTER = {
     "run_name": "demo",
@@ -38,8 +42,25 @@ def cluster_config(**overrides):
     return load_config(**CLUSTER | overrides)
 
 
-def jobset_for(config):
-    return yaml.safe_load(jobset.prepare(config).text())
+def launch(launcher, *options, code=0, **settings):
+    """What `durax launch` prints for a file of these settings."""
+    with tempfile.NamedTemporaryFile("w", suffix=".yml") as file:
+        yaml.safe_dump(settings, file, sort_keys=False)
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            assert run_command(["launch", launcher, file.name, *options]) == code
+    return printed.getvalue()
+
+
+def jobset_for(**overrides):
+    return yaml.safe_load(launch("jobset", "--dry-run", **CLUSTER | overrides))
+
+
+def xpk_command_for(**overrides):
+    return shlex.split(launch("xpk", "--dry-run", **CLUSTER | overrides))
+
+
+def slurm_script_for(**settings):
+    return launch("slurm", "--dry-run", **settings)
 
 
 def job_of(manifest):

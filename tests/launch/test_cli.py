@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from durax.cli.main import run_command
-from durax.launch.submission import job_name
+from durax.launch.job import job_name
 from tests.helpers import ROOT
 from tests.launch.support import CLUSTER, stand_in
 
@@ -17,7 +17,7 @@ SUBMITTERS = {"xpk": "xpk", "jobset": "kubectl", "slurm": "sbatch"}
 
 
 def arguments(launcher, *options, **overrides):
-    settings = CLUSTER | (GPUS if launcher == "slurm" else {}) | overrides
+    settings = CLUSTER | (GPUS | {"launch_image": ""} if launcher == "slurm" else {}) | overrides
     return ["launch", launcher, "base.yml", *(f"{k}={v}" for k, v in settings.items()), *options]
 
 
@@ -81,6 +81,14 @@ def test_a_folder_on_the_pods_own_disk_is_refused(launcher, settings, capsys):
         ("xpk", GPUS | {"hardware": "tpu"}, "hardware=tpu"),
         ("xpk", {"launch_accelerator": "v5e-4"}, "XPK doesn't offer"),
         ("xpk", LOCAL_TIER | {"local_checkpoint_directory": "a: b"}, "plain absolute path"),
+        ("xpk", GPUS | LOCAL_TIER, "XPK mounts no folder of a GPU node"),
+        ("jobset", {"launch_accelerator": "h100-80gb-4"}, "GKE has no such node"),
+        ("slurm", {"launch_image": "durax:1"}, "runs this Python, and no image"),
+        (
+            "slurm",
+            {"launch_num_nodes": 4, "global_batch_size": 100},
+            "100 rows doesn't divide among 32",
+        ),
         ("slurm", {"launch_accelerator": "tpu7x-8"}, "h100-80gb-8"),
         ("xpk", {"launch_cluster": "a;b"}, "launch_cluster=a;b"),
         ("xpk", {"launch_image": "image\nprivileged: true"}, "launch_image="),
@@ -107,9 +115,8 @@ def test_a_mistake_is_refused_before_submitting(launcher, settings, message, cap
         ("jobset", {"tokenizer_path": __file__}, "tokenizer_path names local files"),
         ("jobset", {"tokenizer_path": "org/model"}, None),
         ("xpk", {"launch_service_account": "me"}, "this launcher: launch_service_account"),
-        ("xpk", GPUS | LOCAL_TIER, "XPK mounts no folder of a GPU node"),
         ("jobset", GPUS | LOCAL_TIER, None),
-        ("slurm", {}, "launch_image"),
+        ("slurm", {}, "this launcher: launch_project, launch_zone"),
     ],
 )
 def test_settings_that_may_not_work_get_a_warning(launcher, settings, warning, caplog):

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from durax.config import load_config, load_config_from_arguments
 from durax.errors import ConfigError
-from durax.launch import command
-from durax.launch.command import MAX_SETTINGS_BYTES, quote, train_arguments, train_command
+from durax.launch import job
+from durax.launch.job import MAX_SETTINGS_BYTES, quote, train_arguments, train_command
 from tests.launch.support import values_received
 
 TEXT = st.text(
@@ -76,7 +76,7 @@ def test_a_default_edited_in_a_checkout_is_sent(tmp_path, monkeypatch):
         subprocess.run([*git, *step], check=True, capture_output=True)
     config = load_config()
     (tmp_path / "base.yml").write_text(f"steps: {config.steps}\nlog_period: 1\n")
-    monkeypatch.setattr(command, "BUNDLED", tmp_path)
+    monkeypatch.setattr(job, "BUNDLED", tmp_path)
     assert train_arguments(config) == [f"steps={config.steps}"]
 
 

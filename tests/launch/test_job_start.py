@@ -6,8 +6,14 @@ import sys
 
 import pytest
 
-from durax.launch import xpk
-from tests.launch.support import cluster_config, container_of, jobset_for, stand_in
+from tests.launch.support import (
+    CLUSTER,
+    container_of,
+    jobset_for,
+    launch,
+    stand_in,
+    xpk_command_for,
+)
 
 FILES = {
     "my_model.py": "import json, my_layers\nfrom lab.parts import norm\nMine = norm.SIZE",
@@ -25,8 +31,8 @@ PLUG_INS = {
     "evaluators": ["my_checks:check"],
 }
 COMMANDS = {
-    "jobset": lambda config: container_of(jobset_for(config))["command"][-1],
-    "xpk": lambda config: xpk.prepare(config).command[-1].removeprefix("--command="),
+    "jobset": lambda **settings: container_of(jobset_for(**settings))["command"][-1],
+    "xpk": lambda **settings: xpk_command_for(**settings)[-1].removeprefix("--command="),
 }
 
 
@@ -41,9 +47,9 @@ def project(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("launcher", COMMANDS)
 def test_the_job_gets_the_modules_that_its_plug_ins_import(launcher, project, tmp_path):
-    script = COMMANDS[launcher](cluster_config(**PLUG_INS))
+    script = COMMANDS[launcher](**PLUG_INS)
     assert not (project / "imported").exists()
-    assert script == COMMANDS[launcher](cluster_config(**PLUG_INS))
+    assert script == COMMANDS[launcher](**PLUG_INS)
 
     (pod := tmp_path / "pod").mkdir()
     run = f'{sys.executable} -B -c "import my_model; print(my_model.Mine)"; echo "$@"'
@@ -55,10 +61,13 @@ def test_the_job_gets_the_modules_that_its_plug_ins_import(launcher, project, tm
     assert arrived == {*FILES, "imported"} - {"lab/unused.py", "secrets.txt"}
 
 
-def test_modules_too_large_to_send_are_left_to_the_image(project, caplog):
+def test_modules_too_large_to_send_are_left_to_the_image_only_when_asked(project, capsys):
     (project / "my_layers.py").write_text(f"# {random.Random(0).randbytes(30_000).hex()}")
-    assert "base64" not in COMMANDS["jobset"](cluster_config(**PLUG_INS))
-    assert "my_model.py and the modules that it imports are too large" in caplog.text
+    launch("jobset", "--dry-run", **CLUSTER, **PLUG_INS, code=2)
+    message = capsys.readouterr().err
+    assert "my_model.py and the modules that it imports are too large" in message
+    assert "launch_send_plugins" in message
+    assert "base64" not in COMMANDS["jobset"](**PLUG_INS, launch_send_plugins=False)
 
 
 @pytest.mark.parametrize(
@@ -71,7 +80,7 @@ def test_modules_too_large_to_send_are_left_to_the_image(project, caplog):
 )
 def test_xpks_gpu_nodes_get_the_variables_of_their_network(node, variable, tmp_path):
     def environment(nodes):
-        script = COMMANDS["xpk"](cluster_config(launch_accelerator=node, launch_num_nodes=nodes))
+        script = COMMANDS["xpk"](launch_accelerator=node, launch_num_nodes=nodes)
         command = ["bash", "-c", f"source() {{ export NCCL_FROM=$1; }}; {script}"]
         return subprocess.check_output(
             command, env=stand_in(tmp_path, "durax", "env | grep ^NCCL_ || true"), text=True

@@ -4,11 +4,13 @@ import pytest
 
 from tests.launch.support import (
     AWKWARD,
+    CLUSTER,
     cluster_config,
     container_of,
     installed,
     job_of,
     jobset_for,
+    launch,
     pod_of,
     stand_in,
     values_received,
@@ -17,7 +19,7 @@ from tests.launch.support import (
 
 
 def container_command(**overrides):
-    return container_of(jobset_for(cluster_config(**overrides)))["command"]
+    return container_of(jobset_for(**overrides))["command"]
 
 
 @pytest.mark.parametrize("locale", ["C", "C.UTF-8"])
@@ -73,7 +75,7 @@ def test_sigterm_reaches_the_run_once_and_the_container_waits_for_its_save(tmp_p
 
 def test_each_tpu_slice_is_a_job_on_a_node_pool_of_its_own():
     settings = {"launch_num_slices": 2, "launch_max_restarts": 3, "launch_grace_seconds": 45}
-    manifest = jobset_for(cluster_config(launch_accelerator="v5e-256", **settings))
+    manifest = jobset_for(launch_accelerator="v5e-256", **settings)
     assert manifest["spec"]["replicatedJobs"][0]["replicas"] == 2
     assert manifest["spec"]["failurePolicy"]["maxRestarts"] == 3
     assert manifest["metadata"]["annotations"] == {
@@ -81,10 +83,11 @@ def test_each_tpu_slice_is_a_job_on_a_node_pool_of_its_own():
     }
     assert job_of(manifest)["completions"] == job_of(manifest)["parallelism"] == 64
     assert pod_of(manifest)["terminationGracePeriodSeconds"] == 45
+    assert container_of(manifest)["imagePullPolicy"] == "Always"
 
 
 def test_gpu_nodes_meet_at_the_first_pod():
-    manifest = jobset_for(cluster_config(launch_accelerator="h100-80gb-8", launch_num_nodes=4))
+    manifest = jobset_for(launch_accelerator="h100-80gb-8", launch_num_nodes=4)
     env = {entry["name"]: entry.get("value") for entry in container_of(manifest)["env"]}
     job = manifest["spec"]["replicatedJobs"][0]["name"]
     assert env["JAX_COORDINATOR_ADDRESS"] == f"demo-{job}-0-0.demo"
@@ -96,7 +99,7 @@ def test_gpu_nodes_meet_at_the_first_pod():
 
 def test_a_shared_volume_may_hold_the_run():
     settings = {"launch_volume_claim": "nfs:/mnt/nfs/", "base_output_directory": "/mnt/nfs"}
-    manifest = jobset_for(cluster_config(**settings))
+    manifest = jobset_for(**settings)
     mounts = {each["mountPath"]: each["name"] for each in container_of(manifest)["volumeMounts"]}
     volumes = {each["name"]: each for each in pod_of(manifest)["volumes"]}
     assert volumes[mounts["/mnt/nfs"]]["persistentVolumeClaim"] == {"claimName": "nfs"}
@@ -104,7 +107,7 @@ def test_a_shared_volume_may_hold_the_run():
 
 def test_local_checkpoints_go_to_a_folder_that_outlives_the_pod():
     settings = {"local_checkpoint_directory": "/local/", "local_checkpoint_period": 5}
-    manifest = jobset_for(cluster_config(**settings, launch_local_path="/mnt/ssd"))
+    manifest = jobset_for(**settings, launch_local_path="/mnt/ssd")
     mounts = {each["mountPath"]: each["name"] for each in container_of(manifest)["volumeMounts"]}
     volumes = {each["name"]: each for each in pod_of(manifest)["volumes"]}
     assert volumes[mounts["/local"]]["hostPath"]["path"] == "/mnt/ssd/demo"
@@ -126,9 +129,9 @@ _TWO_NODES = {"launch_accelerator": "h100-80gb-8", "launch_num_nodes": 2}
         ({"global_batch_size": 32, "launch_num_slices": 2}, None),
         ({"phases": [{"name": "end", "steps": 1, "global_batch_size": 8}]}, "in phase `end`"),
         ({"ici_fsdp_parallelism": 16, "launch_accelerator": "tpu7x-16"}, None),
+        ({"ici_fsdp_parallelism": 8, "launch_accelerator": "gb300-4", "launch_num_nodes": 2}, None),
     ],
 )
-def test_a_mesh_or_batch_that_the_machines_cannot_divide_is_pointed_out(settings, problem, caplog):
-    jobset_for(cluster_config(**settings))
-    assert ("the job will stop at once" in caplog.text) == bool(problem)
-    assert (problem or "") in caplog.text
+def test_a_mesh_or_batch_that_the_machines_cannot_divide_is_refused(settings, problem, capsys):
+    launch("jobset", "--dry-run", **CLUSTER | settings, code=2 if problem else 0)
+    assert (problem or "") in capsys.readouterr().err

@@ -9,9 +9,7 @@ import yaml
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
-from durax.cli.main import run_command
-from durax.launch import jobset
-from durax.launch.submission import flags, job_name
+from durax.launch.job import flags, job_name
 from tests.helpers import free_port
 from tests.launch.support import (
     AWKWARD,
@@ -21,6 +19,7 @@ from tests.launch.support import (
     installed,
     job_of,
     jobset_for,
+    launch,
     values_received,
     wait_for,
 )
@@ -122,11 +121,6 @@ def job_from(manifest):
     return {"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": job_of(manifest)}
 
 
-def launch(**settings):
-    words = [f"{key}={value}" for key, value in (CLUSTER | settings).items()]
-    return run_command(["launch", "jobset", *words])
-
-
 @pytest.mark.parametrize(
     "settings",
     [
@@ -144,29 +138,29 @@ def launch(**settings):
     ids=lambda settings: settings["launch_accelerator"],
 )
 def test_the_server_accepts_our_jobset_and_its_job(settings):
-    assert launch(**settings) == 0
+    launch("jobset", **CLUSTER | settings)
     namespace = settings.get("launch_namespace", "default")
     stored = get("jobset", settings["run_name"], f"--namespace={namespace}")
     kubectl("create", "--dry-run=server", "-f", "-", document=job_from(stored))
 
 
 def test_the_server_does_refuse_a_bad_jobset(capfd):
-    manifest = jobset_for(cluster_config(run_name="bad"))
+    manifest = jobset_for(run_name="bad")
     manifest["spec"]["failurePolicy"]["restartStrategy"] = "Sometimes"
     assert not kubectl("create", "-f", "-", document=manifest, check=False)
     assert 'Unsupported value: "Sometimes"' in capfd.readouterr().err
 
 
 def test_a_second_launch_leaves_the_running_job_alone(capfd):
-    assert launch(run_name="twice", steps=11) == 0
-    assert launch(run_name="twice", steps=22) == 1
+    launch("jobset", **CLUSTER | {"run_name": "twice"}, steps=11)
+    launch("jobset", **CLUSTER | {"run_name": "twice"}, steps=22, code=1)
     assert "already exists" in capfd.readouterr().err
     assert "steps=11" in container_of(get("jobset", "twice"))["command"][-1]
 
 
 def test_awkward_values_survive_the_server(tmp_path):
     config = cluster_config(**AWKWARD)
-    jobset.prepare(config).submit()
+    launch("jobset", **CLUSTER | AWKWARD)
     stored = get("jobset", job_name(config.run_name))
     assert values_received(container_of(stored)["command"], tmp_path) == config.values()
 
@@ -179,7 +173,7 @@ def test_the_job_controller_restarts_on_preemption_and_42_but_not_on_a_bad_confi
         "signalled": (143, [], True),
         "evicted": (1, [{"type": "DisruptionTarget", "status": "True"}], True),
     }
-    manifests = {name: jobset_for(cluster_config(run_name=name)) for name in endings}
+    manifests = {name: jobset_for(run_name=name) for name in endings}
     for manifest in manifests.values():
         kubectl("create", "-f", "-", document=job_from(manifest))
     for name, (code, conditions, _) in endings.items():

@@ -8,14 +8,13 @@ import sys
 
 import pytest
 
-from durax.launch import slurm
-from tests.helpers import free_port, losses, read_lines, start_job, tiny_arguments, tiny_config
-from tests.launch.support import container_of, jobset_for, stand_in, wait_for
+from tests.helpers import TINY, free_port, losses, read_lines, run_job, tiny_arguments
+from tests.launch.support import container_of, jobset_for, slurm_script_for, stand_in, wait_for
 
 pytestmark = pytest.mark.slow
 
 STEPS = 16
-SETTINGS = {
+SETTINGS = TINY | {
     "run_name": 'it\'s "run" $1=a',
     "steps": STEPS,
     "hardware": "cpu",
@@ -50,10 +49,7 @@ exit $((code > highest ? code : highest))
 @pytest.fixture(scope="module")
 def uninterrupted(tmp_path_factory):
     folder = tmp_path_factory.mktemp("uninterrupted")
-    for process in start_job(
-        "train", *tiny_arguments(folder, steps=STEPS), stdout=None, stderr=None
-    ):
-        assert process.wait(timeout=600) == 0
+    run_job("train", *tiny_arguments(folder, steps=STEPS))
     assert list(losses(folder / "default")) == list(range(1, STEPS + 1))
     return losses(folder / "default")
 
@@ -87,24 +83,25 @@ def paused_process(folder, rank, job):
     return int(wait_for(process_id, seconds=600))
 
 
-def check_resumed(config, uninterrupted):
-    events = read_lines(f"{config.run_dir}/events.jsonl")
+def check_resumed(folder, uninterrupted):
+    run_dir = folder / "runs" / SETTINGS["run_name"]
+    events = read_lines(f"{run_dir}/events.jsonl")
     ends = [(each["reason"], each["step"]) for each in events if each["event_type"] == "run_end"]
     starts = [each["step"] for each in events if each["event_type"] == "run_start"]
     assert 5 <= starts[1] < STEPS
     assert ends == [("preempted", starts[1]), ("completed", STEPS)]
-    assert losses(config.run_dir) == uninterrupted
+    assert losses(run_dir) == uninterrupted
 
 
 def test_a_jobset_loses_nothing_when_one_pod_is_preempted(tmp_path, start, uninterrupted, capfd):
-    config = tiny_config(
-        tmp_path / "runs",
+    manifest = jobset_for(
+        base_output_directory=f"{tmp_path}/runs",
         **SETTINGS,
         launch_accelerator="l4-1",
         launch_image="durax:test",
         launch_volume_claim=f"shared:{tmp_path}",
     )
-    container = container_of(jobset_for(config))
+    container = container_of(manifest)
 
     def start_pods():
         # Kubernetes would resolve the first pod's name, and fill in each pod's index.
@@ -119,15 +116,14 @@ def test_a_jobset_loses_nothing_when_one_pod_is_preempted(tmp_path, start, unint
     assert [pod.wait(timeout=600) for pod in pods] == [143, 143]
     assert capfd.readouterr().err.count("exit code 143: it was preempted") == 2
     assert [pod.wait(timeout=600) for pod in start_pods()] == [0, 0]
-    check_resumed(config, uninterrupted)
+    check_resumed(tmp_path, uninterrupted)
 
 
 def test_a_slurm_job_loses_nothing_when_one_task_is_preempted(tmp_path, start, uninterrupted):
-    config = tiny_config(tmp_path / "runs", **SETTINGS)
     stand_in(tmp_path, "srun", SRUN)
     stand_in(tmp_path, "scontrol", 'echo "$*" >> requests')
     with contextlib.chdir(tmp_path):
-        command = ["bash", "-c", slurm.prepare(config).text()]
+        command = ["bash", "-c", slurm_script_for(base_output_directory="runs", **SETTINGS)]
 
     def start_script():
         # Without an address, JAX would listen on every interface.
@@ -141,4 +137,4 @@ def test_a_slurm_job_loses_nothing_when_one_task_is_preempted(tmp_path, start, u
     assert (tmp_path / "requests").read_text() == "requeue 7\n"
     assert start_script().wait(timeout=600) == 0
     assert (tmp_path / "requests").read_text() == "requeue 7\n"
-    check_resumed(config, uninterrupted)
+    check_resumed(tmp_path, uninterrupted)

@@ -5,12 +5,14 @@ import subprocess
 import pytest
 
 from durax.config import load_config
-from durax.launch import slurm
-from tests.launch.support import AWKWARD, installed, stand_in, values_received, wait_for
-
-
-def script_for(**settings):
-    return slurm.prepare(load_config(**settings)).text()
+from tests.launch.support import (
+    AWKWARD,
+    installed,
+    slurm_script_for,
+    stand_in,
+    values_received,
+    wait_for,
+)
 
 
 def start_script(folder, srun, restarts=0, reason="None"):
@@ -19,19 +21,19 @@ def start_script(folder, srun, restarts=0, reason="None"):
     env = stand_in(folder, "srun", srun) | {"SLURM_JOB_ID": "7"}
     if restarts:
         env["SLURM_RESTART_COUNT"] = str(restarts)
-    command = ["bash", "-c", script_for(launch_max_restarts=3)]
+    command = ["bash", "-c", slurm_script_for(launch_max_restarts=3)]
     return subprocess.Popen(
         command, env=env, stderr=subprocess.PIPE, text=True, start_new_session=True
     )
 
 
 def test_the_script_passes_shellcheck():
-    script = script_for(**AWKWARD, launch_accelerator="h100-80gb-8").encode()
+    script = slurm_script_for(**AWKWARD, launch_accelerator="h100-80gb-8").encode()
     subprocess.run([installed("shellcheck"), "-"], input=script, check=True)
 
 
 def test_awkward_values_arrive_exactly(tmp_path):
-    received = values_received(["bash", "-c", script_for(**AWKWARD)], tmp_path, "srun")
+    received = values_received(["bash", "-c", slurm_script_for(**AWKWARD)], tmp_path, "srun")
     assert received == load_config(**AWKWARD).values()
 
 
@@ -40,12 +42,14 @@ def test_the_job_runs_in_the_folder_that_it_was_launched_from(tmp_path, monkeypa
     folder.mkdir()
     monkeypatch.chdir(folder)
     env = stand_in(tmp_path, "srun", "pwd")
-    printed = subprocess.check_output(["bash", "-c", script_for()], env=env, cwd="/", text=True)
+    printed = subprocess.check_output(
+        ["bash", "-c", slurm_script_for()], env=env, cwd="/", text=True
+    )
     assert printed == f"{folder}\n"
 
 
 def test_each_gpu_gets_a_task_and_a_signal_before_the_time_limit():
-    script = script_for(
+    script = slurm_script_for(
         launch_accelerator="a100-40gb-4",
         launch_num_nodes=16,
         launch_partition="gpu",
@@ -63,7 +67,7 @@ def test_each_gpu_gets_a_task_and_a_signal_before_the_time_limit():
         "signal=TERM@300",
         "requeue",
     }
-    assert "#SBATCH --no-requeue" in script_for(launch_max_restarts=0)
+    assert "#SBATCH --no-requeue" in slurm_script_for(launch_max_restarts=0)
 
 
 @pytest.mark.parametrize(

@@ -10,9 +10,8 @@ import yaml
 
 from durax.errors import InputError
 from durax.launch import gke, xpk
-from durax.launch.command import train_arguments
-from durax.launch.gpus import GPUS
-from durax.launch.topology import FAMILIES, parse_topology
+from durax.launch.job import train_arguments
+from durax.launch.machines import GPU_FAMILIES, TPU_FAMILIES, GpuNode, machine_named
 from tests.launch.support import (
     AWKWARD,
     cluster_config,
@@ -24,6 +23,7 @@ from tests.launch.support import (
     stand_in,
     values_received,
     wait_for,
+    xpk_command_for,
 )
 
 pytestmark = pytest.mark.slow
@@ -40,9 +40,9 @@ print(json.dumps({
 """
 
 
-def manifest_from_xpk(config, folder):
+def manifest_from_xpk(settings, folder):
     installed("xpk")
-    command = [*xpk.prepare(config).command, "--dry-run", "--output-manifest-file=jobset.yaml"]
+    command = [*xpk_command_for(**settings), "--dry-run", "--output-manifest-file=jobset.yaml"]
     # XPK posts telemetry even on a dry run.
     env = os.environ | {"TELEMETRY_ENABLED": "false", "HOME": str(folder)}
     subprocess.run(command, env=env, cwd=folder, stdin=subprocess.DEVNULL, check=True, timeout=300)
@@ -59,8 +59,8 @@ def manifest_from_xpk(config, folder):
     ids=lambda machines: machines["launch_accelerator"],
 )
 def test_xpk_accepts_our_command_and_asks_for_the_same_machines(machines, tmp_path):
-    config = cluster_config(**AWKWARD, **machines, launch_max_restarts=3, launch_grace_seconds=45)
-    theirs, ours = manifest_from_xpk(config, tmp_path), jobset_for(config)
+    settings = AWKWARD | machines | {"launch_max_restarts": 3, "launch_grace_seconds": 45}
+    theirs, ours = manifest_from_xpk(settings, tmp_path), jobset_for(**settings)
     for fact in (
         lambda manifest: manifest["metadata"]["name"],
         lambda manifest: manifest["spec"]["failurePolicy"]["maxRestarts"],
@@ -75,7 +75,8 @@ def test_xpk_accepts_our_command_and_asks_for_the_same_machines(machines, tmp_pa
     (final,) = job_of(theirs)["podFailurePolicy"]["rules"]
     assert final["onExitCodes"]["operator"] == "NotIn"
     assert {1, 2, 42, 143} & set(final["onExitCodes"]["values"]) == {42, 143}
-    assert " ".join(train_arguments(config)) in container_of(theirs)["command"][-1]
+    arguments = train_arguments(cluster_config(**settings))
+    assert " ".join(arguments) in container_of(theirs)["command"][-1]
     mounts = {mount["mountPath"] for mount in container_of(theirs)["volumeMounts"]}
     assert ("/ram/disk" in mounts) == ("local_checkpoint_directory" in machines)
     has_nccl_settings = "NCCL_GPUDIRECTTCPX_CTRL_DEV=eth0" in container_of(theirs)["command"][-1]
@@ -84,7 +85,7 @@ def test_xpk_accepts_our_command_and_asks_for_the_same_machines(machines, tmp_pa
 
 def test_values_and_sigterm_pass_through_xpks_wrapper(tmp_path):
     config = cluster_config(**AWKWARD)
-    command = container_of(manifest_from_xpk(config, tmp_path))["command"]
+    command = container_of(manifest_from_xpk(AWKWARD, tmp_path))["command"]
     assert values_received(command, tmp_path) == config.values()
 
     run = "trap 'kill $!; exit 99' TERM; sleep 60 & touch started; wait"
@@ -101,11 +102,12 @@ def xpks_machines():
 
 
 def test_each_slice_name_means_what_it_means_to_xpk(xpks_machines):
-    prefixes = tuple(f"{family.prefix}-" for family in FAMILIES.values())
+    prefixes = tuple(f"{family.prefix}-" for family in TPU_FAMILIES.values())
     slices = {name: facts for name, facts in xpks_machines.items() if name.startswith(prefixes)}
     assert len(slices) > 1000
+    config = cluster_config()
     for name, facts in slices.items():
-        ours = parse_topology(name)
+        ours = machine_named(config.replace(launch_accelerator=name), "launch_accelerator")
         chips_per_host = ours.chips // ours.hosts
         assert [ours.family.gke_label, ours.layout, ours.hosts, chips_per_host, ""] == facts, name
         assert slices[ours.name] == facts
@@ -113,16 +115,16 @@ def test_each_slice_name_means_what_it_means_to_xpk(xpks_machines):
 
 def test_we_send_xpk_no_name_that_it_lacks(xpks_machines):
     sizes = [1, 2, 4, 8, 16, 32, 64, *range(128, 19_000, 128)]
-    names = [f"{family}-{size}" for family in FAMILIES for size in sizes]
-    names += [f"{kind}-{count}" for kind in GPUS for count in (1, 2, 4, 8)]
+    names = [f"{family}-{size}" for family in TPU_FAMILIES for size in sizes]
+    names += [f"{kind}-{count}" for kind in GPU_FAMILIES for count in (1, 2, 4, 8)]
     config, sent = cluster_config(), 0
     for name in names:
         try:
-            machines = gke.find_machines(config.updated({"launch_accelerator": name}, "the test"))
+            machine = gke.find_machine(config.updated({"launch_accelerator": name}, "the test"))
         except InputError:
             continue
-        assert (machines.xpk_name in xpks_machines) != (machines.xpk_name in xpk.UNKNOWN_TO_XPK)
-        if not machines.is_tpu and (theirs := xpks_machines.get(machines.xpk_name)):
-            assert [*machines.node_selector.values(), machines.gpudirect] == [theirs[0], theirs[4]]
+        assert (machine.name in xpks_machines) != (machine.name in xpk.UNKNOWN_TO_XPK)
+        if isinstance(machine, GpuNode) and (theirs := xpks_machines.get(machine.name)):
+            assert [machine.family.gke_label, machine.family.gpudirect] == [theirs[0], theirs[4]]
         sent += 1
     assert sent > 300

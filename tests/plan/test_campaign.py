@@ -63,6 +63,7 @@ def test_a_plan_foretells_the_run(sources, tmp_path, capsys):
         ({}, 8, 989),
         ({"launch_accelerator": "v5e-16", "launch_num_slices": 2}, 32, 197),
         ({"launch_accelerator": "b300-8", "launch_num_nodes": 2}, 16, 2250),
+        ({"launch_accelerator": "a40-4", "launch_num_nodes": 3}, 12, 989),
         ({"launch_accelerator": "tpu7x-8", "peak_tflops_per_device": 100}, 8, 100),
     ],
 )

@@ -15,8 +15,7 @@ from durax.cli import plan as plan_command
 from durax.cli.main import run_command
 from durax.config import load_config, load_config_from_arguments
 from durax.errors import DuraxError, InputError
-from durax.launch.topology import parse_topology
-from durax.parallel.accelerators import TPUS
+from durax.launch.machines import machine_named
 from durax.plan.hardware import Hardware
 from durax.plan.plan import advice, make_plan, planned_step, seconds_of_products
 from durax.plan.text import plan_text
@@ -43,14 +42,14 @@ TPU_RECIPES = sorted((RECIPES / "tpu").glob("*.yml"))
     ],
 )
 def test_a_name_gives_the_slice(name, shape, wraps):
-    topology = parse_topology(name)
+    topology = machine_named(load_config(compile_topology=name), "compile_topology")
     assert (topology.shape, topology.wraps) == (shape, wraps)
 
 
 @pytest.mark.parametrize("name", ["", "v5e", "v3-8", "v5e-0", "v5e-512", "v5p-4x4x5", "v6e-4x4x4"])
 def test_other_names_are_refused(name):
     with pytest.raises(InputError):
-        parse_topology(name)
+        machine_named(load_config(compile_topology=name), "compile_topology")
 
 
 @pytest.mark.parametrize(
@@ -227,8 +226,8 @@ class Chip:
 
 
 def stand_in_tpus(config):
-    topology, slices = parse_topology(config.compile_topology), config.compile_topology_num_slices
-    kind, cores = TPUS[topology.generation].device_kinds[0], len(topology.shape) - 1
+    topology, slices = machine_named(config, "compile_topology"), config.compile_topology_num_slices
+    kind, cores = topology.device_kind, len(topology.shape) - 1
     places = [
         (place, index) for index in range(slices) for place in np.ndindex(*(*topology.shape, 1)[:3])
     ]

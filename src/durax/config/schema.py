@@ -167,6 +167,7 @@ class EvaluationConfig(Section):
     eval_interval: Annotated[SizeOrAuto, synonyms(**{"0": "-1"})]
     eval_steps: SizeOrAuto
     eval_tasks: FileList
+    eval_task_layouts: TextList
     record_internal_nn_metrics: Annotated[Count, OrZero, synonyms(true="1", false="0")]
     target_eval_loss: Annotated[NonNegative, OrZero]
     monitor_metric: Text
@@ -233,6 +234,7 @@ class LaunchConfig(Section):
     launch_service_account: OptionalText
     launch_volume_claim: OptionalText
     launch_local_path: Text
+    launch_send_plugins: bool
     launch_partition: OptionalText
     launch_time_limit: OptionalText
 

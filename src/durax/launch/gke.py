@@ -1,108 +1,42 @@
-"""What XPK and a plain JobSet share: GKE's machines, and the storage that a pod can reach."""
+"""What XPK and a plain JobSet share: GKE's machines, a pod's storage, and the user's modules."""
 
-import dataclasses
+import ast
+import base64
+import gzip
+import io
 import logging
 import os
 import posixpath
 import re
+import tarfile
+from collections.abc import Iterator
+from pathlib import Path
 
 from durax.config import Config
-from durax.config.checks import mesh_conflicts
-from durax.config.division import axis_sizes, microbatches
 from durax.config.phases import read_phases
-from durax.config.schema import MESH_AXES
-from durax.data.sources import hub_dataset
-from durax.errors import ConfigError, InputError
-from durax.launch.gpus import GPUS
-from durax.launch.submission import FOLDER
-from durax.launch.topology import is_tpu_name, parse_topology
+from durax.launch.job import FOLDER
+from durax.launch.machines import GpuNode, Machine, machine_named
 
 logger = logging.getLogger(__name__)
 
 UNUSED_KEYS = ("launch_partition", "launch_time_limit")
+# With the settings' 100,000 bytes, this fills the 128 KiB that Linux allows in one argument.
+MAX_PACKED_BYTES = 28_000
+_MOST_FILES = 200
 
 
-@dataclasses.dataclass(frozen=True)
-class Machines:
-    xpk_name: str
-    is_tpu: bool
-    node_selector: dict[str, str]
-    chips_per_host: int
-    hosts: int  # in each slice
-    slices: int = 1
-    devices_per_chip: int = 1
-    gpudirect: str = ""
-
-
-def find_machines(config: Config) -> Machines:
-    is_tpu = is_tpu_name(config.launch.launch_accelerator)
-    machines = _tpu_slices(config) if is_tpu else _gpu_nodes(config)
-    if config.run.hardware == ("gpu" if is_tpu else "tpu"):
-        problem = "the job would stop at once on these machines. Use hardware=auto"
-        raise config.error(problem, "hardware", "launch_accelerator")
-    return machines
-
-
-def _gpu_nodes(config: Config) -> Machines:
-    launch = config.launch
-    name = launch.launch_accelerator.lower()
-    nodes = {f"{kind}-{n}": (gpu, n) for kind, gpu in GPUS.items() for n in gpu.gke_counts}
-    if name not in nodes:
-        problem = f"give a TPU slice such as v5e-256, or a GPU node of GKE: {', '.join(nodes)}"
-        raise config.error(problem, "launch_accelerator")
-    if launch.launch_num_slices != 1:
-        problem = "only TPUs come in slices. Count GPU machines with launch_num_nodes"
-        raise config.error(problem, "launch_num_slices", "launch_accelerator")
-    gpu, count = nodes[name]
-    selector = {"cloud.google.com/gke-accelerator": gpu.gke_label}
-    return Machines(name, False, selector, count, launch.launch_num_nodes, gpudirect=gpu.gpudirect)
-
-
-def _tpu_slices(config: Config) -> Machines:
-    launch = config.launch
-    try:
-        topology = parse_topology(launch.launch_accelerator)
-    except InputError as error:
-        raise config.error(str(error), "launch_accelerator") from None
-    if launch.launch_num_nodes != 1:
-        problem = "a TPU slice's name fixes its hosts. Count slices with launch_num_slices"
-        raise config.error(problem, "launch_num_nodes", "launch_accelerator")
-    if launch.launch_num_slices > 1 and topology.hosts == 1:
+def find_machine(config: Config) -> Machine:
+    machine = machine_named(config, "launch_accelerator")
+    if isinstance(machine, GpuNode):
+        if machine.chips not in machine.family.gke_counts:
+            raise config.error("GKE has no such node. See docs/launch.md", "launch_accelerator")
+    elif config.launch.launch_num_slices > 1 and machine.hosts == 1:
         problem = "GKE joins only slices of several hosts. Take a larger slice"
         raise config.error(problem, "launch_num_slices", "launch_accelerator")
-    selector = {
-        "cloud.google.com/gke-tpu-accelerator": topology.family.gke_label,
-        "cloud.google.com/gke-tpu-topology": topology.layout,
-    }
-    return Machines(
-        xpk_name=topology.name,
-        is_tpu=True,
-        node_selector=selector,
-        chips_per_host=topology.chips // topology.hosts,
-        hosts=topology.hosts,
-        slices=launch.launch_num_slices,
-        devices_per_chip=topology.family.devices_per_chip,
-    )
-
-
-def warn_if_indivisible(config: Config, machines: Machines) -> None:
-    """The job would otherwise wait in the queue, only to stop at its first line."""
-    # Each GPU node is a slice of its own.
-    slices, hosts = (machines.slices, machines.hosts) if machines.is_tpu else (machines.hosts, 1)
-    devices = hosts * machines.chips_per_host * machines.devices_per_chip
-    try:
-        across = axis_sizes(config, "dcn", slices, "slice")
-        within = axis_sizes(config, "ici", devices, "device")
-        shape = {axis: a * b for axis, a, b in zip(MESH_AXES, across, within, strict=True)}
-        # Earlier weights bring sizes of their own, which aren't known here.
-        has_weights = config.load_parameters_path or config.load_full_state_path
-        for phase in read_phases(config):
-            with phase.blamed():
-                for conflict in () if has_weights else mesh_conflicts(phase.config, shape):
-                    raise phase.config.error(*conflict)
-                microbatches(phase.config, shape)
-    except ConfigError as error:
-        logger.warning("On %s the job will stop at once: %s", machines.xpk_name, error)
+    if config.run.hardware == ("tpu" if isinstance(machine, GpuNode) else "gpu"):
+        problem = "the job would stop at once on these machines. Use hardware=auto"
+        raise config.error(problem, "hardware", "launch_accelerator")
+    return machine
 
 
 def volume(config: Config) -> tuple[str, str]:
@@ -144,7 +78,7 @@ def check_storage(config: Config) -> None:
             for phase in read_phases(config)
             for part in filter(None, getattr(phase.config, key).split(";"))
         ]
-        for key in (() if hub_dataset.is_named(config.data) else ("train_files", "eval_files"))
+        for key in (() if "/" in config.data.hf_path else ("train_files", "eval_files"))
     }
     inputs["eval_tasks"] = list(config.evaluation.eval_tasks)
     for key in ("tokenizer_path", "load_parameters_path", "load_full_state_path"):
@@ -156,3 +90,79 @@ def check_storage(config: Config) -> None:
             logger.warning(
                 "%s names local files; the job finds them only if the image has them", key
             )
+
+
+def unpacking_commands(config: Config) -> list[str]:
+    """Bash that writes the user's modules into the job's working folder. None is imported here."""
+    files = _local_files(config) if config.launch.launch_send_plugins else {}
+    if not files:
+        return []
+    packed = _pack(files) if len(files) <= _MOST_FILES else None
+    if packed is None or len(packed) > MAX_PACKED_BYTES:
+        # Falling back on the image could train an older copy of them.
+        raise config.error(
+            f"{next(iter(files))} and the modules that it imports are too large to go with the "
+            "job. Build them into the image, and set this to false",
+            "launch_send_plugins",
+        )
+    logger.info("These files go with the job: %s", ", ".join(files))
+    return [f"echo {packed} | base64 -d | tar -xz"]
+
+
+def _local_files(config: Config) -> dict[str, Path]:
+    """The source of each plug-in, and of all that it imports from the same folders."""
+    folders = [*filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)), os.getcwd()]
+    waiting = [name.partition(":")[0] for name in _plugins(config)]
+    files: dict[str, Path] = {}
+    while waiting and len(files) <= _MOST_FILES:
+        for name, path in _sources(waiting.pop(0), folders):
+            if name not in files:
+                files[name] = path
+                waiting += _imports(name, path)
+    return files
+
+
+def _plugins(config: Config) -> Iterator[str]:
+    for value in (*dict(config.plugins).values(), config.callbacks):
+        yield from filter(None, [value] if isinstance(value, str) else value)
+
+
+def _sources(module: str, folders: list[str]) -> Iterator[tuple[str, Path]]:
+    """The files that importing this module would run: its packages' and its own."""
+    parts = module.split(".")
+    if parts[0] == "durax" or not all(part.isidentifier() for part in parts):
+        return
+    for depth in range(1, len(parts) + 1):
+        stem = "/".join(parts[:depth])
+        names = f"{stem}/__init__.py", f"{stem}.py"
+        candidates = ((name, Path(folder, name)) for folder in folders for name in names)
+        if found := next(((name, path) for name, path in candidates if path.is_file()), None):
+            yield found
+
+
+def _imports(name: str, path: Path) -> Iterator[str]:
+    try:
+        tree = ast.parse(path.read_bytes(), filename=path)
+    except SyntaxError:
+        return  # the job's Python may be newer, and otherwise the job names the line
+    package = name.split("/")[:-1]
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            parent = package[: len(package) + 1 - node.level] if node.level else []
+            source = ".".join(filter(None, [*parent, node.module]))
+            yield source
+            yield from (f"{source}.{alias.name}" for alias in node.names)  # each may be a module
+
+
+def _pack(files: dict[str, Path]) -> str:
+    """Without owners or times, so that the same files always give the same job."""
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w") as archive:
+        for name, path in files.items():
+            source = path.read_bytes()
+            member = tarfile.TarInfo(name)
+            member.size = len(source)
+            archive.addfile(member, io.BytesIO(source))
+    return base64.b64encode(gzip.compress(buffer.getvalue(), mtime=0)).decode()

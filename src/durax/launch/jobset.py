@@ -7,9 +7,18 @@ from typing import Any
 import yaml
 
 from durax.config import Config
-from durax.launch import gke, user_code
-from durax.launch.command import FINAL_EXIT_CODES, LOG_ENDING, WAIT_FOR_CHILD, train_command
-from durax.launch.submission import Submission, check_settings, flags, job_name
+from durax.launch import gke
+from durax.launch.job import (
+    FINAL_EXIT_CODES,
+    LOG_ENDING,
+    WAIT_FOR_CHILD,
+    Submission,
+    check_launch,
+    flags,
+    job_name,
+    train_command,
+)
+from durax.launch.machines import Machine, TpuSlice
 
 Manifest = dict[str, Any]
 
@@ -47,12 +56,11 @@ _JOB_FAILURE_RULES = [
 
 
 def prepare(config: Config) -> Submission:
-    check_settings(config, required=["launch_image", "launch_accelerator"], unused=gke.UNUSED_KEYS)
-    machines = gke.find_machines(config)
+    check_launch(config, required=["launch_image", "launch_accelerator"], unused=gke.UNUSED_KEYS)
+    machine = gke.find_machine(config)
     gke.check_storage(config)
-    gke.warn_if_indivisible(config, machines)
     name = job_name(config.run.run_name)
-    manifest = _jobset(name, config, machines)
+    manifest = _jobset(name, config, machine)
     kubectl = [
         "kubectl",
         *flags({"context": _context(config), "namespace": config.launch.launch_namespace}),
@@ -74,22 +82,24 @@ def _context(config: Config) -> str:
     return "_".join(("gke", *place)) if all(place) else launch.launch_cluster
 
 
-def _jobset(name: str, config: Config, machines: gke.Machines) -> Manifest:
+def _jobset(name: str, config: Config, machine: Machine) -> Manifest:
+    launch = config.launch
     metadata: Manifest = {"name": name}
-    if config.launch.launch_namespace:
-        metadata["namespace"] = config.launch.launch_namespace
-    if machines.is_tpu and machines.hosts > 1:
+    if launch.launch_namespace:
+        metadata["namespace"] = launch.launch_namespace
+    hosts = machine.hosts if isinstance(machine, TpuSlice) else launch.launch_num_nodes
+    if isinstance(machine, TpuSlice) and hosts > 1:
         # A slice is a node pool, and all of a Job's pods must land on the same one.
         metadata["annotations"] = {
             "alpha.jobset.sigs.k8s.io/exclusive-topology": "cloud.google.com/gke-nodepool"
         }
     job = {
         "completionMode": "Indexed",
-        "completions": machines.hosts,
-        "parallelism": machines.hosts,
+        "completions": hosts,
+        "parallelism": hosts,
         "backoffLimit": 0,
         "podFailurePolicy": {"rules": _POD_FAILURE_RULES},
-        "template": {"spec": _pod(name, config, machines)},
+        "template": {"spec": _pod(name, config, machine)},
     }
     return {
         "apiVersion": "jobset.x-k8s.io/v1alpha2",
@@ -97,22 +107,30 @@ def _jobset(name: str, config: Config, machines: gke.Machines) -> Manifest:
         "metadata": metadata,
         "spec": {
             "failurePolicy": {
-                "maxRestarts": config.launch.launch_max_restarts,
+                "maxRestarts": launch.launch_max_restarts,
                 # New pods wait for the old ones, which may still be saving.
                 "restartStrategy": "BlockingRecreate",
                 "rules": _JOB_FAILURE_RULES,
             },
             "network": {"enableDNSHostnames": True, "publishNotReadyAddresses": True},
             "replicatedJobs": [
-                {"name": _JOB, "replicas": machines.slices, "template": {"spec": job}}
+                {"name": _JOB, "replicas": launch.launch_num_slices, "template": {"spec": job}}
             ],
         },
     }
 
 
-def _pod(name: str, config: Config, machines: gke.Machines) -> Manifest:
+def _pod(name: str, config: Config, machine: Machine) -> Manifest:
     launch = config.launch
-    resource = "google.com/tpu" if machines.is_tpu else "nvidia.com/gpu"
+    if isinstance(machine, TpuSlice):
+        resource, chips = "google.com/tpu", machine.chips // machine.hosts
+        selector = {
+            "cloud.google.com/gke-tpu-accelerator": machine.family.gke_label,
+            "cloud.google.com/gke-tpu-topology": machine.layout,
+        }
+    else:
+        resource, chips = "nvidia.com/gpu", machine.chips
+        selector = {"cloud.google.com/gke-accelerator": machine.family.gke_label}
     # The default /dev/shm of 64 MB is too small for NCCL.
     volumes: list[Manifest] = [{"name": "memory", "emptyDir": {"medium": "Memory"}}]
     mounts = [{"name": "memory", "mountPath": "/dev/shm"}]
@@ -125,36 +143,37 @@ def _pod(name: str, config: Config, machines: gke.Machines) -> Manifest:
         on_node = {"path": posixpath.join(launch.launch_local_path, name)}
         volumes.append({"name": "local", "hostPath": on_node | {"type": "DirectoryOrCreate"}})
         mounts.append({"name": "local", "mountPath": local_folder})
-    command = "\n".join([*user_code.unpacking_commands(config), train_command("durax", config)])
+    command = "\n".join([*gke.unpacking_commands(config), train_command("durax", config)])
     script = _SCRIPT.format(command=command, wait_for_child=WAIT_FOR_CHILD, log_ending=LOG_ENDING)
     container = {
         "name": _CONTAINER,
         "image": launch.launch_image,
+        "imagePullPolicy": "Always",  # or a node would run the build that it first saw of this tag
         "command": ["bash", "-c", script],
         # Tokens stay out of the manifest: the keys of this Secret, if it exists, become variables.
         "envFrom": [{"secretRef": {"name": _SECRET, "optional": True}}],
-        "resources": {"limits": {resource: machines.chips_per_host}},
+        "resources": {"limits": {resource: chips}},
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "volumeMounts": mounts,
     }
-    if machines.is_tpu:
+    if isinstance(machine, TpuSlice):
         # GKE itself tells TPU hosts about each other. These are the ports of libtpu.
         container["ports"] = [{"containerPort": 8471}, {"containerPort": 8080}]
     else:
-        container["env"] = _rendezvous(name, machines.hosts)
+        container["env"] = _rendezvous(name, launch.launch_num_nodes)
     pod: Manifest = {
         "restartPolicy": "Never",
         "terminationGracePeriodSeconds": launch.launch_grace_seconds,
-        "nodeSelector": machines.node_selector,
+        "nodeSelector": selector,
         "tolerations": [{"key": resource, "operator": "Exists"}],
         "containers": [container],
         "volumes": volumes,
     }
-    if machines.xpk_name.startswith("gb"):  # GKE keeps pods off Arm nodes unless they ask
+    if machine.name.startswith("gb"):  # GKE keeps pods off Arm nodes unless they ask
         pod["tolerations"].append({"key": "kubernetes.io/arch", "operator": "Exists"})
     if launch.launch_service_account:
         pod["serviceAccountName"] = launch.launch_service_account
-    elif machines.slices > 1:
+    elif launch.launch_num_slices > 1:
         # Faster between slices, but such a pod has its node's identity, not a service account's.
         pod |= {"hostNetwork": True, "dnsPolicy": "ClusterFirstWithHostNet"}
     return pod

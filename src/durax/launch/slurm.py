@@ -1,19 +1,26 @@
 """Submitting to Slurm: a batch script with one task for each GPU, which requeues itself."""
 
 import os
-import re
 import shlex
 import sys
 
 from durax.config import Config
-from durax.launch.command import FINAL_EXIT_CODES, LOG_ENDING, WAIT_FOR_CHILD, quote, train_command
-from durax.launch.submission import Submission, check_settings, flags, job_name
-from durax.launch.topology import is_tpu_name
+from durax.launch.job import (
+    FINAL_EXIT_CODES,
+    LOG_ENDING,
+    WAIT_FOR_CHILD,
+    Submission,
+    check_launch,
+    flags,
+    job_name,
+    quote,
+    train_command,
+)
+from durax.launch.machines import is_tpu_name, machines_to_launch
 
 _UNUSED_KEYS = (
     "launch_project",
     "launch_zone",
-    "launch_image",
     "launch_namespace",
     "launch_service_account",
     "launch_volume_claim",
@@ -62,12 +69,15 @@ exit "$status"
 
 
 def prepare(config: Config) -> Submission:
-    check_settings(config, required=[], unused=_UNUSED_KEYS)
     launch = config.launch
-    if launch.launch_num_slices != 1:
-        problem = "only TPUs come in slices. Count Slurm's machines with launch_num_nodes"
-        raise config.error(problem, "launch_num_slices")
-    gpus = _gpus_per_node(config)
+    if is_tpu_name(launch.launch_accelerator):
+        problem = "give a node's GPUs and their count, such as h100-80gb-8, or nothing for CPUs"
+        raise config.error(problem, "launch_accelerator")
+    if launch.launch_image:
+        problem = "a Slurm job runs this Python, and no image. Remove the setting"
+        raise config.error(problem, "launch_image")
+    check_launch(config, required=[], unused=_UNUSED_KEYS)
+    nodes, gpus = machines_to_launch(config)
     name = job_name(config.run.run_name)
     options = flags(
         {
@@ -75,7 +85,7 @@ def prepare(config: Config) -> Submission:
             "clusters": launch.launch_cluster,
             "partition": launch.launch_partition,
             "time": launch.launch_time_limit,
-            "nodes": launch.launch_num_nodes,
+            "nodes": nodes,
             "ntasks-per-node": gpus or 1,
             "gpus-per-node": gpus or "",
             "mem": 0,
@@ -99,15 +109,3 @@ def prepare(config: Config) -> Submission:
     selection = shlex.join(flags({"clusters": launch.launch_cluster, "name": name}))
     next_steps = f"Its log is {name}-JOB.log. Stop it with: scancel {selection}"
     return Submission(["sbatch"], script, next_steps)
-
-
-def _gpus_per_node(config: Config) -> int:
-    """The count that ends the accelerator's name. The partition decides which GPUs those are."""
-    name = config.launch.launch_accelerator.lower()
-    if not name:
-        return 0
-    node = re.fullmatch(r"[\w-]+-([1-9][0-9]?)", name)
-    if not node or is_tpu_name(name):
-        problem = "give a node's GPUs and their count, such as h100-80gb-8, or nothing for CPUs"
-        raise config.error(problem, "launch_accelerator")
-    return int(node[1])
