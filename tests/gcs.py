@@ -138,3 +138,10 @@ def gcs_bucket():
     yield f"gs://{name}"
     server.reset()
     server.storage.wipe()
+
+
+def client_bucket(address):
+    """The bucket in a client of its own, which is independent of Durax's."""
+    from google.cloud.storage import Client
+
+    return Client(project=None).bucket(address.removeprefix("gs://"))

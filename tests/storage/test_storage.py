@@ -1,16 +1,31 @@
+import errno
+import itertools
 import os
 import subprocess
 import sys
 import textwrap
+import threading
+import time
 
 import pytest
 
-from durax import storage
+from durax import background, storage
 from durax.errors import InputError, RetryableError
-from durax.storage import mounts
+from durax.storage import disk, objects
 from tests import gcs
 
 gcs_bucket = gcs.gcs_bucket
+
+
+@pytest.fixture(params=["disk", "gs"])
+def root(request, tmp_path, monkeypatch):
+    monkeypatch.setattr(objects, "SECONDS_BETWEEN_WRITES", 0)
+    return str(tmp_path) if request.param == "disk" else request.getfixturevalue("gcs_bucket")
+
+
+def write_all(root, *names):
+    for name in names:
+        storage.write_atomically(f"{root}/{name}", name.encode())
 
 
 @pytest.mark.parametrize(
@@ -23,6 +38,11 @@ def test_a_scheme_that_does_not_work_is_refused_and_nothing_is_made(
     with pytest.raises(InputError, match="neither a local path nor a gs://"):
         storage.make_folder(location)
     assert not os.listdir()
+
+
+def test_a_refused_address_is_shown_without_its_password():
+    with pytest.raises(InputError, match=r"^https://host/run is neither"):
+        storage.read("https://me:s3cr@t@host/run")
 
 
 def test_a_colon_in_a_local_name_is_no_scheme(tmp_path):
@@ -49,56 +69,188 @@ def test_a_failed_write_keeps_the_old_content_and_leaves_no_draft(tmp_path, monk
     assert (tmp_path / "file").read_bytes() == b"old"
 
 
+def test_files_and_folders(root):
+    write_all(root, "run/a", "run/inner/bc", "runner")
+    assert storage.names(f"{root}/run") == storage.names(f"{root}/run/") == ["a", "inner"]
+    assert storage.sizes(f"{root}/run") == {"a": 5, "inner/bc": 12}
+    assert storage.stat(f"{root}/run/a").size == 5 and storage.stat(f"{root}/run") is None
+    assert storage.is_folder(f"{root}/run") and not storage.is_folder(f"{root}/runner")
+    storage.move_file(f"{root}/run/a", f"{root}/new/a")
+    storage.remove_folder(f"{root}/run")
+    assert storage.sizes(root) == {"new/a": 5, "runner": 6}
+
+
+def test_what_is_missing(root):
+    missing = f"{root}/none"
+    assert not storage.exists(missing) and storage.read_or_none(missing) is None
+    assert storage.names(missing) == storage.glob(missing) == [] and storage.sizes(missing) == {}
+    storage.remove(missing)
+    storage.remove_folder(missing)
+    for read in (storage.read, storage.open_file):
+        with pytest.raises(FileNotFoundError):
+            read(missing)
+
+
+def test_patterns(root):
+    write_all(root, "a.txt", "b.md", "x/c.txt", "x/junk/d.txt", "set[1]/e.txt")
+
+    def matches(pattern):
+        files = storage.glob(f"{root}/{pattern}", skip=lambda location: "/junk/" in location)
+        return [file.location.removeprefix(f"{root}/") for file in files]
+
+    assert matches("*.txt") == matches("a.txt") == ["a.txt"]
+    assert matches("**/*.txt") == ["a.txt", "set[1]/e.txt", "x/c.txt"]
+    assert matches("x") == matches("?") == ["x/c.txt"]
+    assert matches("set[1]") == ["set[1]/e.txt"]
+
+
+def test_a_broken_link_among_the_matches_is_named(tmp_path):
+    (tmp_path / "link").symlink_to(tmp_path / "nothing")
+    with pytest.raises(InputError, match="link is not a file that this user can read"):
+        storage.glob(str(tmp_path))
+
+
+def test_ranges(root):
+    write_all(root, "0123456789")
+    file = f"{root}/0123456789"
+    ranges = [(file, 4, 2), (f"{root}/none", 0, 1), (file, 0, 1), (file, 4, 2), (file, 8, 5)]
+    *contents, past_the_end = storage.read_ranges(ranges)
+    assert contents == [b"45", None, b"0", b"45"] and len(past_the_end) < 5
+
+
+def test_a_stream_appears_whole_or_not_at_all(root):
+    with storage.writing(f"{root}/file") as stream:
+        stream.write(b"first")
+        assert not storage.exists(f"{root}/file")
+    with pytest.raises(KeyError), storage.writing(f"{root}/file") as stream:
+        stream.write(b"second")
+        raise KeyError
+    assert (storage.names(root), storage.read(f"{root}/file")) == (["file"], b"first")
+
+
+def test_copies(root, tmp_path_factory):
+    local = tmp_path_factory.mktemp("local")
+    write_all(local, "a.json", "b.bin", "inner/c.json")
+    storage.copy(local, f"{root}/all")
+    storage.move_file(local / "b.bin", f"{root}/moved")
+    assert storage.sizes(f"{root}/all") == storage.sizes(local) | {"b.bin": 5}
+    with storage.local_copy(f"{root}/all", "*.json") as folder:
+        assert (folder / "inner/c.json").read_bytes() == b"inner/c.json"
+    with storage.local_copy(f"{root}/moved") as file:
+        assert file.read_bytes() == b"b.bin" and not (local / "b.bin").exists()
+
+
+def test_appended_lines_begin_on_a_line_of_their_own(root):
+    storage.write_atomically(f"{root}/log", b"1\n2")
+    for line in (b"3\n", b"4\n"):
+        log = storage.appender(f"{root}/log", is_record=bytes.isdigit)
+        log.append(line)
+        log.append(line)
+        log.close()
+    assert storage.sizes(root) == {"log": 12}
+    assert storage.read(f"{root}/log") == b"1\n2\n3\n3\n4\n4\n"
+
+
+def test_an_append_whose_reply_was_lost_is_not_repeated(gcs_bucket, monkeypatch):
+    monkeypatch.setattr(objects, "SECONDS_BETWEEN_WRITES", 0)
+    log, faults = storage.appender(f"{gcs_bucket}/log"), ["hang up"]
+    log.append(b"a")
+    gcs.emulator().fault = lambda request: "compose" in request.path and faults and faults.pop()
+    log.append(b"b")
+    assert not faults and storage.read(f"{gcs_bucket}/log") == b"ab"
+
+
 @pytest.mark.parametrize("name", ["run", "a b", "lr=1e-4#2", "what?x=1", "50%25", "[é]*"])
 def test_every_client_sees_the_same_object(gcs_bucket, name):
     location = f"{gcs_bucket}/{name}/file"
     storage.make_folder(f"{gcs_bucket}/{name}")
-    assert not storage.path(location).exists()
+    assert not storage.exists(location)
     storage.write_atomically(location, b"content")
-    bucket, _ = storage.open_bucket(location)
-    assert [blob.name for blob in bucket.list_blobs()] == [f"{name}/file"]
-    assert storage.path(location).read_bytes() == b"content"
+    assert [blob.name for blob in gcs.client_bucket(gcs_bucket).list_blobs()] == [f"{name}/file"]
+    assert storage.read(location) == b"content"
+    assert storage.read_ranges([(location, 1, 2)]) == [b"on"]
 
 
 def test_a_listing_shows_what_another_client_wrote_since(gcs_bucket):
     storage.write_atomically(f"{gcs_bucket}/run/first", b"1")
-    folder = storage.path(f"{gcs_bucket}/run")
-    assert [file.name for file in folder.iterdir()] == ["first"]
-    bucket, _ = storage.open_bucket(gcs_bucket)
-    bucket.blob("run/second").upload_from_string(b"2")
-    assert sorted(file.name for file in folder.iterdir()) == ["first", "second"]
+    assert storage.names(f"{gcs_bucket}/run") == ["first"]
+    gcs.client_bucket(gcs_bucket).blob("run/second").upload_from_string(b"2")
+    assert storage.names(f"{gcs_bucket}/run") == ["first", "second"]
 
 
 def test_an_object_reads_like_a_file(gcs_bucket):
-    content, path = bytes(range(256)) * 4, storage.path(f"{gcs_bucket}/folder/file")
-    with pytest.raises(FileNotFoundError):
-        path.open("rb")
-    path.write_bytes(content)
-    assert (path.stat().length, path.is_dir(), path.parent.is_dir()) == (1024, False, True)
-    with path.open("rb") as file:
+    content, location = bytes(range(256)) * 4, f"{gcs_bucket}/folder/file"
+    storage.write_atomically(location, content)
+    with storage.open_file(location) as file:
         file.seek(-24, os.SEEK_END)
-        assert (file.read(4), file.tell(), file.read()) == (
-            content[1000:1004],
-            1004,
-            content[1004:],
-        )
+        assert (file.read(4), file.tell()) == (content[1000:1004], 1004)
+        assert file.read() == content[1004:]
         file.seek(0)
         assert file.read() == content
-    path.unlink()
-    assert not path.parent.exists()
+    storage.remove(location)
+    assert not storage.exists(f"{gcs_bucket}/folder")
 
 
 def test_a_mistyped_bucket_is_named_and_not_created(gcs_bucket):
     for _ in range(2):
         with pytest.raises(InputError, match=f"can't write in {gcs_bucket}-typo/run"):
             storage.make_folder(f"{gcs_bucket}-typo/run")
+    with pytest.raises(InputError, match=f"can't list {gcs_bucket}-typo/data"):
+        storage.glob(f"{gcs_bucket}-typo/data")
 
 
-def test_an_outage_at_start_up_is_worth_a_restart(gcs_bucket, monkeypatch):
-    monkeypatch.setattr(storage.patience, "SECONDS_WITHOUT_DEADLINE", 0.1)
+def test_an_outage_at_start_up_is_worth_a_restart(gcs_bucket):
     gcs.emulator().fault = lambda request: "refuse"
-    with pytest.raises(RetryableError, match="503"):
+    with storage.retry_limit(0.1), pytest.raises(RetryableError, match="503"):
         storage.make_folder(f"{gcs_bucket}/run")
+
+
+def test_a_short_outage_is_ridden_out_with_one_warning(gcs_bucket, caplog):
+    requests = itertools.count()
+    gcs.emulator().fault = lambda request: "refuse" * (next(requests) < 3)
+    storage.write_atomically(f"{gcs_bucket}/file", b"content")
+    assert storage.read(f"{gcs_bucket}/file") == b"content"
+    assert caplog.text.count("Trying again") == 1
+
+
+@pytest.mark.parametrize(
+    ("error", "raised", "is_repeated"),
+    [
+        (OSError(errno.ESTALE, "Stale file handle"), RetryableError, True),
+        (ValueError("UNAVAILABLE: CURL error"), RetryableError, True),
+        (OSError(errno.ENOSPC, "No space left"), RetryableError, False),
+        (ValueError("DATA_LOSS: bad checksum"), RetryableError, False),
+        (ValueError("RESOURCE_EXHAUSTED: Out of memory"), ValueError, False),
+        (ValueError("too many values to unpack"), ValueError, False),
+        (AttributeError("typo"), AttributeError, False),
+        (InputError("bad file"), InputError, False),
+    ],
+)
+def test_only_a_fault_of_the_storage_is_retried_or_worth_a_restart(error, raised, is_repeated):
+    attempts = []
+
+    def work():
+        attempts.append(error)
+        raise error
+
+    with storage.retry_limit(0.2), pytest.raises(raised) as caught:
+        storage.retry("read", work)
+    assert type(caught.value) is raised and (len(attempts) > 1) == is_repeated
+
+
+@pytest.mark.parametrize("limit", ["seconds", "deadline", "give_up"])
+def test_an_outer_limit_ends_the_retries_of_background_work(limit):
+    give_up = threading.Event()
+    threading.Timer(0.1, give_up.set).start()
+    limits = {"seconds": 0.1, "deadline": time.monotonic() + 0.1, "give_up": give_up}
+
+    def work():
+        with storage.retry_limit(3600):
+            storage.retry("ask", {}.popitem, also=lambda error: isinstance(error, KeyError))
+
+    with storage.retry_limit(**{limit: limits[limit]}):
+        future = background.submit("test", work)
+    assert isinstance(future.exception(60), RetryableError)
 
 
 def test_a_child_process_reaches_the_emulator_with_tensorstore(gcs_bucket):
@@ -107,7 +259,7 @@ def test_a_child_process_reaches_the_emulator_with_tensorstore(gcs_bucket):
         tensorstore.KvStore.open(sys.argv[1] + "/").result()["key"] = b"value"
     """
     subprocess.run([sys.executable, "-c", textwrap.dedent(program), gcs_bucket], check=True)
-    assert storage.path(f"{gcs_bucket}/key").read_bytes() == b"value"
+    assert storage.read(f"{gcs_bucket}/key") == b"value"
 
 
 @pytest.mark.parametrize(("kind", "lasts"), [("ext4", True), ("fuse.gcsfuse", False)])
@@ -115,6 +267,6 @@ def test_only_a_disks_inodes_identify_a_file(tmp_path, monkeypatch, kind, lasts)
     status, table = tmp_path.stat(), tmp_path / "mountinfo"
     device = f"{os.major(status.st_dev)}:{os.minor(status.st_dev)}"
     table.write_text(f"9 1 999:1 / /a rw - fuse a rw\n8 1 {device} / /fuse rw - {kind} b rw\n")
-    monkeypatch.setattr(mounts, "_MOUNT_TABLE", table)
-    monkeypatch.setattr(mounts, "_is_fuse", mounts._is_fuse.__wrapped__)
-    assert mounts.lasting_inode(status) == (status.st_ino if lasts else 0)
+    monkeypatch.setattr(disk, "_MOUNT_TABLE", table)
+    monkeypatch.setattr(disk, "_is_fuse", disk._is_fuse.__wrapped__)
+    assert storage.stat(table).inode == (table.stat().st_ino if lasts else 0)

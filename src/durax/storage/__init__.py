@@ -1,92 +1,238 @@
-"""Paths that may be local or on gs://."""
+"""Files on a disk or in a bucket, by their locations: paths, or addresses such as gs://bucket/name.
+
+Every function rides out transient faults within the `retry_limit`, and then raises RetryableError.
+A fault is never passed off as a missing file.
+"""
 
 import contextlib
 import errno
+import fnmatch
+import functools
+import io
 import os
 import re
-import uuid
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import IO, Any
 
-from etils import epath
+from durax.background import parallel_map
+from durax.errors import InputError, RetryableError
+from durax.storage import cloud, patience
+from durax.storage.backend import Appender, Backend, FileInfo, IsRecord, Range, Skip
+from durax.storage.cloud import is_remote, open_bucket, path, patiently
+from durax.storage.disk import DRAFT_NAME, Disk
+from durax.storage.gcs import GoogleCloudStorage
+from durax.storage.retries import has_given_up, retry, retry_limit, retryable
 
-from durax import extras
-from durax.errors import DuraxError, InputError, RetryableError
-from durax.storage import patience
-from durax.storage.cloud import CloudPath, open_bucket, patiently
+__all__ = [
+    "DRAFT_NAME",
+    "Appender",
+    "FileInfo",
+    "Range",
+    "cloud",
+    "has_given_up",
+    "is_remote",
+    "open_bucket",
+    "path",
+    "patience",
+    "patiently",
+    "retry",
+    "retry_limit",
+    "retryable",
+]
 
-# TensorStore never gives up on a stalled request unless told to, and reads these only once.
-os.environ.setdefault("TENSORSTORE_CURL_LOW_SPEED_TIME_SECONDS", str(patience.SECONDS_OF_SILENCE))
-os.environ.setdefault("TENSORSTORE_CURL_LOW_SPEED_LIMIT_BYTES", "1")
+Location = str | os.PathLike[str]
 
+_OBJECT_STORES = {"gs": functools.cache(GoogleCloudStorage)}
+_DISK = Disk()
 # One slash counts too, since os.path.abspath and pathlib fold two into one.
-_SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:/")
-DRAFT_NAME = re.compile(r"\.[0-9a-f]{32}\.tmp")  # what a kill leaves of `write_atomically`
-_BAD_FOLDER = ("EACCES", "EEXIST", "ENAMETOOLONG", "ENOENT", "ENOTDIR", "EPERM", "EROFS")
+_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+):/(/[^/])?")
+_USERS_TO_CORRECT = "EACCES EEXIST EINVAL ELOOP ENAMETOOLONG ENOENT ENOTDIR EPERM EROFS".split()
 
 
-def is_remote(location: epath.PathLike) -> bool:
-    return os.fspath(location).startswith("gs://")
+def local_path(location: Location) -> Path | None:
+    """None in a bucket. Only for what needs a real disk, such as SQLite or a kernel's lock."""
+    return Path(location) if _backend(location) is _DISK else None
 
 
-def path(location: epath.PathLike) -> epath.Path:
-    """A local path or a gs:// address. Any other scheme is refused."""
-    location = os.fspath(location)
-    if re.match(r"gs://[^/]", location):
-        extras.require("google.cloud.storage", "gcp", "gs://")
-        return CloudPath(location)
-    if _SCHEME.match(location):
-        raise InputError(f"{location} is neither a local path nor a gs://BUCKET/... address.")
-    return epath.Path(location)
+def tensorstore_spec(folder: Location) -> dict[str, Any]:
+    """The folder as a key-value store of TensorStore, which keeps to the present retry limit."""
+    return _backend(folder).tensorstore_spec(str(folder))
 
 
-def make_folder(location: epath.PathLike) -> None:
-    """Make a folder to write in, or say at start-up why there can't be one."""
-    folder = path(location)
-    with retryable(f"open {folder}"):
-        try:
-            if is_remote(folder):
-                # gs:// has no folders to make. A listing shows a mistyped or forbidden bucket.
-                bucket, name = open_bucket(folder)
-                list(bucket.list_blobs(prefix=name, max_results=1, **patiently()))
-            else:
-                folder.mkdir(parents=True, exist_ok=True)
-        except Exception as error:
-            if _is_users_to_mend(error):
-                raise InputError(f"can't write in {folder}: {error}") from error
-            raise
+def stat(location: Location) -> FileInfo | None:
+    """None unless it is a file."""
+    return retry(f"read {location}", lambda: _backend(location).stat(str(location)))
 
 
-def write_atomically(location: epath.PathLike, content: bytes) -> None:
-    """A reader, also one after a crash, finds the old content or the new. Parents are made."""
-    target = path(location)
-    with retryable(f"write {target}"):
-        if is_remote(target):
-            target.write_bytes(content)  # an object appears whole or not at all
-            return
-        target.parent.mkdir(parents=True, exist_ok=True)
-        draft = target.parent / f".{uuid.uuid4().hex}.tmp"
-        try:
-            with open(draft, "wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(draft, target)
-        finally:
-            draft.unlink(missing_ok=True)
+def is_folder(location: Location) -> bool:
+    return retry(f"list {location}", lambda: _backend(location).is_folder(str(location)))
+
+
+def exists(location: Location) -> bool:
+    return stat(location) is not None or is_folder(location)
+
+
+def names(folder: Location) -> list[str]:
+    """The files and folders directly in it, sorted. A missing folder has none."""
+    return sorted(retry(f"list {folder}", lambda: _backend(folder).names(str(folder))))
+
+
+def sizes(folder: Location) -> dict[str, int]:
+    """The size of every file under the folder, by its relative path."""
+    return retry(f"list {folder}", lambda: _backend(folder).sizes(str(folder)))
+
+
+def glob(pattern: str, skip: Skip = lambda location: False) -> list[FileInfo]:
+    """The files that match or lie under a folder that matches, sorted. It opens none of them.
+
+    `skip` gets each file's location. To spare a walk, it may also get a folder's, ending in "/".
+    """
+    with _blaming_the_user(f"can't list {pattern}"):
+        return retry(f"list {pattern}", lambda: sorted({*_backend(pattern).glob(pattern, skip)}))
+
+
+def read_or_none(location: Location) -> bytes | None:
+    return retry(f"read {location}", lambda: _backend(location).read(str(location)))
+
+
+def read(location: Location) -> bytes:
+    """Raises FileNotFoundError."""
+    content = read_or_none(location)
+    if content is None:
+        raise _missing(location)
+    return content
+
+
+def open_file(location: Location) -> IO[bytes]:
+    """A stream that can seek. Raises FileNotFoundError. Read it inside `retryable`."""
+    stream = retry(f"read {location}", lambda: _backend(location).open(str(location)))
+    if stream is None:
+        raise _missing(location)
+    return stream
+
+
+def read_ranges(ranges: Sequence[Range]) -> list[bytes | None]:
+    """Each range's bytes: too few if its file is too short, and None if there is no such file."""
+    backends = {location: _backend(location) for location in {part[0] for part in ranges}}
+    contents: dict[Range, bytes | None] = {}
+
+    def read_the_rest() -> None:
+        for backend in set(backends.values()):
+            rest = [
+                part for part in ranges if backends[part[0]] is backend and part not in contents
+            ]
+            contents.update(backend.read_ranges(rest))
+
+    if ranges:
+        others = " and other files" if len(backends) > 1 else ""
+        retry(f"read {ranges[0][0]}{others}", read_the_rest)
+    return [contents[part] for part in ranges]
 
 
 @contextlib.contextmanager
-def retryable(action: str) -> Iterator[None]:
-    """Turn a storage fault into a RetryableError: "could not ACTION: the cause"."""
+def local_copy(location: Location, *patterns: str) -> Iterator[Path]:
+    """A file or folder on a disk, for libraries that take nothing else. Don't change it.
+
+    Of a folder in a bucket, it has the files whose relative paths match, or all without patterns.
+    """
+    if on_disk := local_path(location):
+        yield on_disk
+        return
+    with tempfile.TemporaryDirectory(prefix="durax-") as scratch:
+        target = Path(scratch, os.path.basename(str(location).rstrip("/")))
+        if stat(location) is None:
+            target.mkdir()
+        copy(location, target, *patterns)
+        yield target
+
+
+def make_folder(folder: Location) -> None:
+    """Make a folder to write in, or say at start-up why there can't be one."""
+    with _blaming_the_user(f"can't write in {folder}"):
+        retry(f"open {folder}", lambda: _backend(folder).make_folder(str(folder)))
+
+
+def write_atomically(location: Location, content: bytes) -> None:
+    """A reader, also one after a crash, finds the old content or the new. Parents are made."""
+    _write(location, io.BytesIO(content))
+
+
+@contextlib.contextmanager
+def writing(location: Location) -> Iterator[IO[bytes]]:
+    """Like `write_atomically`, for more than memory holds. After an error, nothing has changed."""
+    with retryable(f"write {location}"), _backend(location).writing(str(location)) as stream:
+        yield stream
+
+
+def appender(location: Location, is_record: IsRecord | None = None) -> Appender:
+    """With `is_record`, appends begin on a new line. A disk drops a last line that fails it."""
+    return _backend(location).appender(str(location), is_record)
+
+
+def copy(source: Location, target: Location, *patterns: str) -> None:
+    """Copy a file, or those of a folder whose relative paths match, or all without patterns."""
+    if stat(source):
+        with retryable(f"read {source}"), open_file(source) as stream:
+            _write(target, stream)
+        return
+    files = list(sizes(source))
+    wanted = {name for pattern in patterns or ["*"] for name in fnmatch.filter(files, pattern)}
+    parallel_map(lambda name: copy(f"{source}/{name}", f"{target}/{name}"), wanted, threads=8)
+
+
+def move_file(source: Location, target: Location) -> None:
+    """Also from a disk to a bucket. Parents are made."""
+    backend = _backend(source)
+    if backend is _backend(target):
+        retry(f"move {source}", lambda: backend.move_file(str(source), str(target)))
+    else:
+        copy(source, target)
+        remove(source)
+
+
+def remove(location: Location) -> None:
+    """A missing file is no error."""
+    retry(f"remove {location}", lambda: _backend(location).remove(str(location)))
+
+
+def remove_folder(folder: Location) -> None:
+    """With all that it holds. A missing folder is no error."""
+    retry(f"remove {folder}", lambda: _backend(folder).remove_folder(str(folder)))
+
+
+def remove_drafts(folder: Location) -> None:
+    """Clear what killed writers have left under the folder. A live writer there would fail."""
+    for name in sizes(folder) if local_path(folder) else ():
+        if DRAFT_NAME.fullmatch(os.path.basename(name)):
+            remove(f"{folder}/{name}")
+
+
+def _backend(location: Location) -> Backend:
+    address = _SCHEME.match(str(location))
+    if not address:
+        return _DISK
+    if address[1] in _OBJECT_STORES and address[2]:
+        return _OBJECT_STORES[address[1]]()
+    shown = re.sub(r"(?<=/)[^/]*@", "", str(location), count=1)  # without a password
+    raise InputError(f"{shown} is neither a local path nor a gs://BUCKET/... address.")
+
+
+def _write(location: Location, source: IO[bytes]) -> None:
+    retry(f"write {location}", lambda: _backend(location).write(str(location), source))
+
+
+def _missing(location: Location) -> FileNotFoundError:
+    return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(location))
+
+
+@contextlib.contextmanager
+def _blaming_the_user(problem: str) -> Iterator[None]:
+    """Where a location is first used, a lasting fault means that it is mistyped or forbidden."""
     try:
         yield
-    except DuraxError:
+    except RetryableError as error:
+        if errno.errorcode.get(getattr(error.__cause__, "errno", None) or 0) in _USERS_TO_CORRECT:
+            raise InputError(f"{problem}: {error.__cause__}") from error
         raise
-    except Exception as error:  # the gs:// clients' errors share no other base class
-        raise RetryableError(f"could not {action}: {str(error) or repr(error)}") from error
-
-
-def _is_users_to_mend(error: Exception) -> bool:
-    if isinstance(error, OSError):
-        return errno.errorcode.get(error.errno or 0) in _BAD_FOLDER
-    return getattr(error, "code", None) in (400, 401, 403, 404)

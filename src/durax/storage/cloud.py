@@ -1,15 +1,17 @@
 """gs:// through Google's own client. Only bulk array and token data goes through TensorStore."""
 
-import functools
 import io
 import os
+import re
 from collections.abc import Iterator
 from typing import Any, Self
 
 from etils import epath
 
+from durax import extras
 from durax.errors import InputError
 from durax.storage import patience
+from durax.storage.gcs import _client
 
 _LONGEST_PAUSE_SECONDS = 8.0
 _READ_AHEAD_BYTES = 4 << 20
@@ -141,13 +143,16 @@ class _Ranges(io.RawIOBase):
         return content
 
 
-@functools.cache
-def _client(process_id: int) -> Any:
-    """One a process: each new client fetches credentials, and a fork can't share connections."""
-    from google.cloud.storage import Client
-    from requests.adapters import HTTPAdapter
+def is_remote(location: epath.PathLike) -> bool:
+    return os.fspath(location).startswith("gs://")
 
-    client = Client(project=None)
-    for scheme in ("http://", "https://"):  # the default keeps ten connections, and warns of more
-        client._http.mount(scheme, HTTPAdapter(pool_maxsize=4 * patience.REQUESTS_AT_ONCE))
-    return client
+
+def path(location: epath.PathLike) -> epath.Path:
+    """A local path or a gs:// address. Any other scheme is refused."""
+    location = os.fspath(location)
+    if re.match(r"gs://[^/]", location):
+        extras.require("google.cloud.storage", "gcp", "gs://")
+        return CloudPath(location)
+    if re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", location):
+        raise InputError(f"{location} is neither a local path nor a gs://BUCKET/... address.")
+    return epath.Path(location)

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from durax.storage.retries import retry_limit
+
 Item = TypeVar("Item")
 T = TypeVar("T")
 
@@ -24,7 +26,8 @@ def until(deadline: float) -> Iterator[None]:
     """Give this thread's requests a deadline, on the clock of `time.monotonic`."""
     token = _deadline.set(deadline)
     try:
-        yield
+        with retry_limit(deadline=time.monotonic() + seconds()):
+            yield
     finally:
         _deadline.reset(token)
 
