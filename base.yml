@@ -222,6 +222,7 @@ dataset_type: files              # files, or synthetic (random tokens, for bench
 dataset_path: ""                 # where relative file patterns start; empty is the working folder
 train_files: ""                  # a glob, a folder or a mixture (a/*.jsonl,0.7;b,0.3); empty trains on Python's own source
 eval_files: ""                   # the held-out files
+exclude_files: []                # files that a folder or a wildcard should leave out, such as *.pdf;raw
 train_data_columns: [text]       # the field that holds a training document's text
 eval_data_columns: [text]        # the same for evaluation
 hf_path: ""                      # a Hugging Face data set to download, such as allenai/c4
@@ -233,12 +234,15 @@ tokenize_train_data: true        # false: the training column holds token ids
 tokenize_eval_data: true         # the same for evaluation
 token_dtype: ""                  # the type of the ids in a file with no header, such as uint16 or uint32
 document_separator: ""           # text that ends a document inside a text file, such as <|endoftext|>
+document_separator_id: None      # the id between documents in a flat token file; -1 for none; None is the tokenizer's BOS and EOS
+csv_quoting: None                # whether quotes enclose cells of CSV and TSV; None is true, but refuses a quote that seems to swallow rows
 data_encoding: ""                # the encoding of text files, such as utf-16 or cp1252; empty is UTF-8
 max_bad_documents: 0             # broken rows that may be passed over
 use_sft: false                   # read train_data_columns=[prompt,completion] as a conversation, not as two texts to join
 sft_train_on_completion_only: false  # in prompt-and-completion and messages data, learn only the completions
 tokenizer_path: bytes            # bytes, a tokenizer file or folder, or a Hugging Face name
 tokenizer_type: auto             # huggingface, sentencepiece or tiktoken; auto goes by the file's name
+tiktoken_family: ""              # whose rules an unpublished tiktoken file follows: gpt2, cl100k, o200k, llama3 or qwen
 add_bos: true                    # start each document with the tokenizer's BOS
 add_eos: true                    # end each document with its EOS
 packing: true                    # fill rows with several documents, which never attend to each other

@@ -1,25 +1,34 @@
 #!/usr/bin/env bash
 # Make or refresh .venv from the pinned versions, then run a command in it.
-#   ./setup.sh [DEVICE=cpu|gpu|tpu] [VENV=folder] [COMMAND ...]
-# DEVICE is remembered. The development tools install when a command first asks for one.
+#   ./setup.sh [DEVICE=cpu|gpu|tpu] [VENV=folder] [EXTRAS=hf,gcp,...] [COMMAND ...]
+# DEVICE is remembered, and extras stay. The development tools install when a command first asks for one.
 set -euo pipefail
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 venv=$root/.venv
 device=
+extras=
 
 fail() {
   echo "setup.sh: $*" >&2
   exit 2
 }
 
-while [[ ${1:-} == DEVICE=* || ${1:-} == VENV=* ]]; do
-  if [[ $1 == DEVICE=* ]]; then device=${1#*=}; else venv=${1#*=}; fi
+while [[ ${1:-} =~ ^(DEVICE|VENV|EXTRAS)= ]]; do
+  case $1 in
+    DEVICE=*) device=${1#*=} ;;
+    VENV=*) venv=${1#*=} ;;
+    EXTRAS=*) extras=${1#*=} ;;
+  esac
   shift
 done
 [[ $venv == /* ]] || venv=$PWD/$venv
 device=${device:-$(cat "$venv/durax-device" 2>/dev/null || echo cpu)}
 [[ $device =~ ^(cpu|gpu|tpu)$ ]] || fail "DEVICE=$device should be cpu, gpu or tpu"
+for extra in ${extras//,/ }; do
+  grep -qF -e "$extra = [" <(sed -n '/optional-dependencies/,/^$/p' "$root/pyproject.toml") ||
+    fail "EXTRAS=$extras: pyproject.toml has no extra named $extra"
+done
 
 # Python 3.11 comes last, since it is held to an older and slower JAX.
 find_python() {
@@ -60,6 +69,11 @@ if [[ $device == tpu ]]; then
 fi
 echo "$device" >"$venv/durax-device"
 install durax "$root/pyproject.toml" --no-deps --editable "$root"
+for extra in ${extras//,/ }; do
+  # The development pins hold every extra's libraries.
+  pins=$root/requirements/dev.txt
+  install "extra-$extra" "$pins" --constraint "$pins" --editable "${root}[$extra]"
+done
 if [[ ${1:-} =~ ^(pytest|ruff|mypy|lint-imports)$ || "${2:-} ${3:-}" == "-m pytest" ]]; then
   # Most of their modules are never imported, so none is compiled ahead.
   install_pins dev --no-compile

@@ -17,6 +17,7 @@ from durax.config.values import (
     FileList,
     FilePatterns,
     Fraction,
+    Integer,
     NonNegative,
     OnUnlessOff,
     OptionalText,
@@ -122,6 +123,7 @@ class DataConfig(Section):
     dataset_path: OptionalText
     train_files: FilePatterns
     eval_files: FilePatterns
+    exclude_files: FileList
     train_data_columns: Annotated[TextList, Field(min_length=1)]
     eval_data_columns: Annotated[TextList, Field(min_length=1)]
     hf_path: OptionalText
@@ -135,12 +137,15 @@ class DataConfig(Section):
         Literal["", "uint8", "uint16", "int16", "uint32", "int32", "uint64", "int64"], OrEmpty
     ]
     document_separator: Text
+    document_separator_id: Annotated[Annotated[Integer, Field(ge=-1)] | None, OrNone]
+    csv_quoting: Annotated[bool | None, OrNone]
     data_encoding: OptionalText
     max_bad_documents: Count
     use_sft: Switch
     sft_train_on_completion_only: bool
     tokenizer_path: Annotated[Text, synonyms(**{"": "bytes"}), OrEmpty]
     tokenizer_type: Literal["auto", "huggingface", "sentencepiece", "tiktoken"]
+    tiktoken_family: Annotated[Literal["", "gpt2", "cl100k", "o200k", "llama3", "qwen"], OrEmpty]
     add_bos: bool
     add_eos: bool
     packing: bool
