@@ -19,9 +19,10 @@ from typing import Any
 from unittest import mock
 
 from durax.config import Config, load_config
-from durax.data import document_index, preparation, shards
-from durax.data.corpus import prepare_split
+from durax.data import preparation, shards
+from durax.data.preparation import prepare_split
 from durax.data.rows import Rows
+from durax.data.store import document_index
 from durax.data.store.folder import Part, ShardFolder
 from durax.data.store.unpacked import UnpackedRows
 from durax.data.tokenizer import load_tokenizer

@@ -15,8 +15,8 @@ import pyarrow.parquet
 import zstandard
 
 from durax.cli.main import run_command
-from durax.data.corpus import prepare_split
 from durax.data.datasets import load_training_data
+from durax.data.preparation import prepare_split
 from durax.data.rows import Rows
 from durax.data.tokenizer import load_tokenizer
 from tests.helpers import tiny_config

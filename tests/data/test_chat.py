@@ -10,7 +10,7 @@ import pytest
 
 from durax.data import hub
 from durax.data.batch import NO_LOSS
-from durax.data.corpus import prepare_split
+from durax.data.preparation import prepare_split
 from durax.data.tokenizer import load_tokenizer
 from durax.errors import InputError, RetryableError
 from tests.data.corpora import (

@@ -8,10 +8,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from durax.data import document_index, shards
-from durax.data.corpus import prepare_split
+from durax.data import shards
 from durax.data.datasets import load_training_data
 from durax.data.held_out import load_evaluation_data
+from durax.data.preparation import prepare_split
+from durax.data.store import document_index
 from durax.data.tokenizer import ByteTokenizer, Tokenizer
 from durax.errors import InputError
 from tests.data.corpora import (

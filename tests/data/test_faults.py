@@ -45,7 +45,7 @@ def zero(path):
 
 def test_any_flipped_byte_fails_the_ranges_that_hold_it_and_no_others(monkeypatch):
     monkeypatch.setattr(checksums, "BLOCK_BYTES", 4)
-    content, sink = bytes(range(14)), checksums.Sink(None)
+    content, sink = bytes(range(14)), checksums.ChecksumWriter(None)
     for start, stop in (0, 3), (3, 3), (3, 12), (12, 14):
         sink.write(content[start:stop])
     sums = sink.sums()

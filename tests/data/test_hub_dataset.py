@@ -9,7 +9,7 @@ import urllib.parse
 import pytest
 from huggingface_hub import constants
 
-from durax.data.corpus import prepare_split
+from durax.data.preparation import prepare_split
 from durax.data.tokenizer import ByteTokenizer
 from durax.errors import InputError
 from tests.data.corpora import (

@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from durax.data import shards
-from durax.data.corpus import prepare_split
 from durax.data.formats import json_records, text
+from durax.data.preparation import prepare_split
 from durax.data.rows import Rows
 from durax.data.tokenizer import load_tokenizer
 from durax.errors import InputError

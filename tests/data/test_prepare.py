@@ -15,10 +15,11 @@ import pytest
 from durax import storage
 from durax.cli.main import run_command
 from durax.data import digests, shards
-from durax.data.corpus import Hosts, prepare_split
-from durax.data.engines import Limited, NotPreparedError, run_locally
+from durax.data.hosts import Hosts
+from durax.data.preparation import prepare_split
 from durax.data.store.unpacked import UnpackedRows
 from durax.data.tokenizer import ByteTokenizer
+from durax.data.workers import Limited, NotPreparedError, run_locally
 from durax.errors import InputError
 from tests import gcs
 from tests.data.corpora import (

@@ -10,8 +10,8 @@ import pytest
 import zstandard
 
 from durax.data import shards
-from durax.data.corpus import prepare_split
 from durax.data.formats import records, streams
+from durax.data.preparation import prepare_split
 from durax.data.tokenizer import ByteTokenizer
 from durax.errors import InputError
 from tests.data.corpora import (

@@ -6,7 +6,7 @@ import logging
 import numpy as np
 import pytest
 
-from durax.data.corpus import prepare_split
+from durax.data.preparation import prepare_split
 from durax.data.sources import sequences
 from durax.data.tokenizer import ByteTokenizer
 from durax.errors import ConfigError, InputError

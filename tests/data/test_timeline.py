@@ -3,13 +3,14 @@
 import json
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from durax.data.order import Interleaver, shuffled
-from durax.data.order.blend import MixtureSpec
-from durax.data.order.cursor import Source
+from durax.data.order.mixture import MixtureSpec, SourceSpec, shares_of
+from durax.data.order.shuffle import block_size, shuffled
 from durax.data.order.timeline import Timeline, skips_of
+from durax.errors import InputError
 
 NAMES = "abc"
 SIZES = st.tuples(*[st.integers(1, 400)] * 3)
@@ -27,23 +28,23 @@ PHASES = st.lists(
 )
 
 
-def spec(sizes, phase, identities=NAMES):
+def spec(sizes, phase, identities=NAMES, seed=7, **options):
     chosen = [n for n in range(3) if phase["weights"][n]]
-    shares = Interleaver([phase["weights"][n] for n in chosen]).shares
+    shares = shares_of([phase["weights"][n] for n in chosen])
     sources = [
-        Source(NAMES[n], identities[n], sizes[n], sizes[n], share, seed=7)
+        SourceSpec(NAMES[n], identities[n], sizes[n], sizes[n], share, seed)
         for n, share in zip(chosen, shares, strict=True)
     ]
-    return MixtureSpec(sources, phase["length"])
+    return MixtureSpec(sources, phase["length"], **options)
 
 
 def planned(sizes, phases, timeline=None, after=0):
     timeline, start = timeline or Timeline(), 0
-    longest = max(phase["length"] for phase in phases)
+    lengths = {phase["length"] for phase in phases}
     for phase in phases:
         if start + phase["steps"] > after:
-            asked = spec(sizes, phase)
-            timeline = timeline.changed(max(start, after), phase["rows"], asked, longest, NAMES)
+            asked = spec(sizes, phase, run_lengths=lengths)
+            timeline = timeline.changed(max(start, after), phase["rows"], asked)
         start += phase["steps"]
     return timeline
 
@@ -52,9 +53,9 @@ def rows_of(timeline, step):
     """Each row's source, start and stop."""
     segment = timeline.segment_of(step)
     numbers = segment.row_after(step - 1) + np.arange(segment.rows_per_step)
-    rows, blend = {}, segment.blend
-    for member, places, starts, stops in blend.deal(numbers):
-        name = blend.cursors[blend.members[member]].name
+    rows, mixture = {}, segment.mixture
+    for member, places, starts, stops in mixture.deal(numbers):
+        name = mixture.cursors[mixture.members[member]].name
         rows |= {p: (name, int(a), int(b)) for p, a, b in zip(places, starts, stops, strict=True)}
     return [rows[place] for place in sorted(rows)]
 
@@ -63,13 +64,14 @@ def rows_of(timeline, step):
 @given(sizes=SIZES, phases=PHASES)
 def test_every_token_comes_once_an_epoch_through_any_phases(sizes, phases):
     timeline, longest = planned(sizes, phases), max(phase["length"] for phase in phases)
+    block = block_size({phase["length"] for phase in phases})
     lengths = [phase["length"] for phase in phases for _ in range(phase["steps"])]
     seen = {name: set() for name in NAMES}
     last_length, changes, trained = {}, dict.fromkeys(NAMES, 0), dict.fromkeys(NAMES, 0)
     for step, length in enumerate(lengths, 1):
         for name, start, stop in rows_of(timeline, step):
             size, tokens = sizes[NAMES.index(name)], set(range(start, stop))
-            assert 0 < stop - start <= length and start // longest == (stop - 1) // longest
+            assert 0 < stop - start <= length and start // block == (stop - 1) // block
             changes[name] += last_length.get(name, length) != length
             if tokens & seen[name]:
                 # A token may return only when all have come, less what new lengths left out.
@@ -80,7 +82,7 @@ def test_every_token_comes_once_an_epoch_through_any_phases(sizes, phases):
             last_length[name] = length
             trained[name] += len(tokens)
         segment = timeline.segment_of(step)
-        metrics = segment.blend.metrics(segment.row_after(step), by_source=True)
+        metrics = segment.mixture.metrics(segment.row_after(step), by_source=True)
         assert {name: metrics.get(f"data/{name}/tokens", 0) for name in NAMES} == trained
 
 
@@ -113,15 +115,71 @@ def test_new_weights_at_row_a_million_go_on_where_each_source_stood():
         assert firsts[name] == 16 * shuffled(np.array([draws]), 10**8 // 16, number << 32 | 7)[0]
 
 
-def test_longer_rows_or_other_files_start_a_new_epoch_with_a_notice():
-    sizes, phase = (64, 64, 64), {"steps": 3, "rows": 1, "length": 8, "weights": (1, 1, 0)}
-    begun = planned(sizes, [phase])
-    longer = begun.changed(3, 1, spec(sizes, phase | {"length": 16}), 16, NAMES)
-    edited = begun.changed(3, 1, spec(sizes, phase, "Abc"), 8, "Abc")
-    for timeline, epochs, cause in (longer, [1, 1], "blocks of 8"), (edited, [1, 1 / 8], "files"):
-        blend = timeline.segments[-1].blend
-        assert [cursor.epochs(blend.length) for cursor in blend.cursors] == epochs
-        assert "a starts a new epoch" in blend.notices[0] and cause in blend.notices[0]
+SHORT = {"steps": 3, "rows": 1, "length": 8, "weights": (1, 1, 0)}
+LONG = SHORT | {"length": 16}
+
+
+def epochs_of(timeline):
+    mixture = timeline.segments[-1].mixture
+    return [cursor.epochs(mixture.length) for cursor in mixture.cursors]
+
+
+def test_a_longer_length_added_in_mid_epoch_needs_permission_and_an_epoch_to_spare():
+    sizes = (64, 64, 64)
+    begun = planned(sizes, [SHORT])
+    with pytest.raises(InputError, match=r"=16 would repeat text of `a`.*blocks of 8.*allow_data"):
+        begun.changed(3, 1, spec(sizes, LONG))
+    with pytest.raises(InputError, match="raise num_epoch"):
+        begun.changed(3, 1, spec(sizes, LONG, epochs=1, allow_data_change=True))
+    assert epochs_of(begun.changed(3, 1, spec(sizes, LONG, allow_data_change=True))) == [1, 1]
+    assert epochs_of(begun.changed(16, 1, spec(sizes, LONG))) == [1, 1], "at the epoch's end"
+
+
+def test_unshuffled_text_goes_on_at_any_longer_length():
+    sizes, alone = (100, 100, 100), {"weights": (1, 0, 0)}
+    timeline = Timeline().changed(0, 1, spec(sizes, SHORT | alone, seed=None))
+    timeline = timeline.changed(13 + 4, 1, spec(sizes, LONG | alone, seed=None))
+    rows = [rows_of(timeline, step)[0][1:] for step in (17, 18, 19)]
+    assert rows == [(24, 32), (32, 48), (48, 64)] and int(epochs_of(timeline)[0]) == 1
+
+
+def test_changed_files_of_an_earlier_phase_need_permission():
+    sizes = (64, 64, 64)
+    begun = planned(sizes, [SHORT, SHORT | {"weights": (0, 0, 1)}])
+    with pytest.raises(InputError, match=r"`a` in train_files has changed.*allow_data_change"):
+        begun.changed(6, 1, spec(sizes, SHORT, "Abc"))
+    allowed = begun.changed(6, 1, spec(sizes, SHORT, "Abc", allow_data_change=True))
+    assert epochs_of(allowed) == [1, 1 / 8, 3 / 8]
+
+
+@pytest.mark.parametrize("lengths", [(3072, 4096), (4096, 100_000), (2047, 2048), (16, 24, 64)])
+def test_rows_are_full_at_lengths_that_do_not_divide_the_longest(lengths):
+    phases = [{"steps": 1, "rows": 2000, "length": n, "weights": (1, 0, 0)} for n in lengths]
+    timeline = planned((10**12,) * 3, phases)
+    for step, length in enumerate(lengths, 1):
+        sizes = [stop - start for _, start, stop in rows_of(timeline, step)]
+        assert np.mean(sizes) > 0.989 * length
+
+
+def test_the_stored_form_names_each_source_once():
+    phases = [SHORT | {"rows": n, "weights": (n, 1, n % 2)} for n in range(1, 9)]
+    timeline = planned((64, 64, 64), phases)
+    stored = json.dumps(timeline.to_json())
+    assert [stored.count(f'"name": "{name}"') for name in NAMES] == [1, 1, 1]
+    assert Timeline.from_json(json.loads(stored)) == timeline
+
+
+def test_version_1_of_the_stored_form_goes_on_with_its_own_blocks():
+    """The release that stored this, for lengths of 12 and 16, went on with these rows."""
+    cursor = {"name": "a", "identity": "a", "tokens": 400, "extent": 400, "seed": 7, "block": 16}
+    cursors = [cursor | {"position": 0, "trained_tokens": 0}]
+    blend = {"length": 12, "members": [0], "shares": [10**6], "cursors": cursors}
+    stored = [{"step": 0, "rows_per_step": 2, "row": 0, "end": None, "blend": blend}]
+    first = {"steps": 3, "rows": 2, "length": 12, "weights": (1, 0, 0)}
+    phases = [first, first | {"length": 16, "weights": (1, 1, 0)}]
+    timeline = planned((400,) * 3, phases, Timeline.from_json(stored), after=2)
+    assert rows_of(timeline, 3) == [("a", 0, 12), ("a", 12, 16)]
+    assert rows_of(timeline, 4) == [("a", 368, 384), ("b", 144, 160)]
 
 
 @settings(derandomize=True, deadline=None)

@@ -40,7 +40,7 @@ def test_lengths_come_from_steps_or_tokens_and_unset_keys_carry_over(tmp_path):
         {"name": "c", "tokens": 1024, "per_device_batch_size": 1},
     ]
     spans = campaign(tmp_path, devices=2, phases=phases).spans
-    assert [(s.end, s.rows_per_step, s.data.mixture.length) for s in spans] == [
+    assert [(s.end, s.rows_per_step, s.data.spec.length) for s in spans] == [
         (10, 4, 32),
         (14, 4, 64),
         (22, 2, 64),

@@ -62,7 +62,7 @@ def _rows(config: Config, campaign: "RunSchedule", step: int) -> list[dict[str, 
     if not segment.step < step <= last:
         raise InputError(f"--step {step}: this run's known steps are {segment.step + 1} to {last}.")
     data = campaign.data_of(step)
-    if not segment.blend.draws_from(data.mixture):
+    if not segment.mixture.draws_from(data.spec):
         raise InputError(
             f"step {step} trained on other files or another max_target_length than this config "
             "has. Give the settings that the run had then."

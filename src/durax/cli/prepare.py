@@ -11,8 +11,9 @@ def run(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
         print("Synthetic data needs no preparing.")
         return 0
 
-    from durax.data import engines
-    from durax.data.corpus import Corpus, prepare_split
+    from durax.data import workers
+    from durax.data.corpus import Corpus
+    from durax.data.preparation import prepare_split
     from durax.data.tokenizer import load_tokenizer
     from durax.data.vocabulary import vocabulary_size
     from durax.train.resolve import as_training_would_start, newest_manifest
@@ -22,9 +23,9 @@ def run(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
     phases = {(p.config.train_files, p.config.max_target_length): p for p in read_phases(config)}
     corpora: dict[str, Corpus] = {}  # by the line that sums each up
     with contextlib.ExitStack() as stack:
-        engine: engines.Engine = engines.run_locally
+        engine: workers.Engine = workers.run_locally
         if config.data.prepare_engine == "ray":
-            engine = stack.enter_context(engines.ray_engine(config.data.ray_address))
+            engine = stack.enter_context(workers.ray_engine(config.data.ray_address))
         for split in "train", "eval":
             for phase in phases.values():
                 with phase.blamed():

@@ -10,16 +10,17 @@ import numpy as np
 
 from durax.config import Config
 from durax.config.phases import Phase
-from durax.data import order
 from durax.data.batch import Batch
-from durax.data.corpus import Corpus, Hosts, prepare_split
-from durax.data.engines import Engine, run_locally
+from durax.data.corpus import Corpus
 from durax.data.fingerprint import changes, fingerprint, identities
-from durax.data.order.blend import MixtureSpec, MixtureState
-from durax.data.order.cursor import Source
+from durax.data.hosts import Hosts
+from durax.data.order.mixture import MixtureSpec, MixtureState, SourceSpec
+from durax.data.order.shuffle import scramble
+from durax.data.preparation import prepare_split
 from durax.data.rows import Rows
 from durax.data.tokenizer import load_tokenizer
 from durax.data.vocabulary import vocabulary_size
+from durax.data.workers import Engine, run_locally
 from durax.errors import InputError
 from durax.parallel import hosts
 
@@ -30,21 +31,22 @@ _ENDLESS = 2**62
 
 
 class Dataset(abc.ABC):
-    """Some sources as rows of one length: from their starts, or `along` a later blend."""
+    """Some sources as rows of one length: from their starts, or `along` a later mixture."""
 
     vocab_size: int
     fingerprint: dict[str, Any]
 
-    def __init__(self, config: Config, sources: Sequence[Source], epochs: int) -> None:
+    def __init__(self, config: Config, sources: Sequence[SourceSpec], epochs: int) -> None:
         self._config = config.data
-        self.mixture = MixtureSpec(sources, config.execution.max_target_length, epochs)
-        self._blend = MixtureState.start(self.mixture)
-        self.total_rows = self._blend.end(epochs)  # None when there is no end
+        length, allowed = config.execution.max_target_length, config.data.allow_data_change
+        self.spec = MixtureSpec(sources, length, epochs, allow_data_change=allowed)
+        self._mixture = MixtureState.start(self.spec)
+        self.total_rows = self._mixture.end(epochs)  # None when there is no end
 
-    def along(self, blend: MixtureState, total_rows: int | None) -> Self:
-        """The same sources, in a blend that grants this data's `mixture`."""
+    def along(self, mixture: MixtureState, total_rows: int | None) -> Self:
+        """The same sources, in a mixture that draws from this data's `spec`."""
         other = copy.copy(self)
-        other._blend, other.total_rows = blend, total_rows
+        other._mixture, other.total_rows = mixture, total_rows
         return other
 
     def rows(self, start: int, count: int) -> Batch:
@@ -52,9 +54,9 @@ class Dataset(abc.ABC):
 
     def take(self, numbers: np.ndarray) -> Batch:
         """These rows, as NumPy arrays `[len(numbers), length]`. -1 and those past the end pad."""
-        batch = Batch(*np.zeros((len(Batch._fields), len(numbers), self.mixture.length), np.int32))
+        batch = Batch(*np.zeros((len(Batch._fields), len(numbers), self.spec.length), np.int32))
         real = self._real(numbers)
-        for source, places, starts, stops in self._blend.deal(numbers[real]):
+        for source, places, starts, stops in self._mixture.deal(numbers[real]):
             for field, values in zip(batch, self._read(source, starts, stops), strict=True):
                 field[real[places]] = values
         return batch
@@ -62,9 +64,9 @@ class Dataset(abc.ABC):
     def origins(self, numbers: np.ndarray) -> list[tuple[str, str]]:
         """Each row's source, and the file in which it starts. Padding has neither."""
         origins, real = [("", "")] * len(numbers), self._real(numbers)
-        for source, places, starts, _ in self._blend.deal(numbers[real]):
+        for source, places, starts, _ in self._mixture.deal(numbers[real]):
             for place, file in zip(real[places], self._files(source, starts), strict=True):
-                origins[place] = self.mixture.sources[source].name, file
+                origins[place] = self.spec.sources[source].name, file
         return origins
 
     def _real(self, numbers: np.ndarray) -> np.ndarray:
@@ -82,7 +84,7 @@ class Dataset(abc.ABC):
 
     def metrics(self, position: int, by_source: bool = False) -> dict[str, float]:
         limit = position if self.total_rows is None else self.total_rows
-        return self._blend.metrics(min(position, limit), by_source)
+        return self._mixture.metrics(min(position, limit), by_source)
 
     def check_resume(self, saved_fingerprint: dict[str, Any]) -> None:
         if found := "; ".join(changes(saved_fingerprint, self.fingerprint)):
@@ -100,17 +102,19 @@ class SyntheticData(Dataset):
     def __init__(self, config: Config, training: bool) -> None:
         self.fingerprint = fingerprint(config)
         identity = f"synthetic {config.data.data_shuffle_seed}"
-        super().__init__(config, [Source("synthetic", identity, _ENDLESS, _ENDLESS, 1, None)], 0)
+        super().__init__(
+            config, [SourceSpec("synthetic", identity, _ENDLESS, _ENDLESS, 1, None)], 0
+        )
         size = config.model.vocab_size
         self.vocab_size = size if size != -1 else load_tokenizer(config.data).vocab_size
         self.total_rows = None if training else _SYNTHETIC_EVALUATION_ROWS
-        self._key = order.scramble(np.array([2 * config.data.data_shuffle_seed + training], "u8"))
+        self._key = scramble(np.array([2 * config.data.data_shuffle_seed + training], "u8"))
 
     def _read(self, source: int, starts: np.ndarray, stops: np.ndarray) -> Batch:
-        length = self.mixture.length
-        keys = order.scramble(self._key ^ (starts // length).astype(np.uint64))
+        length = self.spec.length
+        keys = scramble(self._key ^ (starts // length).astype(np.uint64))
         states = keys[:, None] + np.arange(length + 1, dtype=np.uint64)
-        tokens = order.scramble(states) % self.vocab_size
+        tokens = scramble(states) % self.vocab_size
         is_real = np.arange(length) < (stops - starts)[:, None]
         return Batch(tokens[:, :-1], tokens[:, 1:], is_real, np.arange(length))
 
@@ -135,7 +139,7 @@ class FileData(Dataset):
         for (name, identity, share), rows in zip(known, self._rows, strict=True):
             extent = rows.pairs if settings.packing else rows.count * length
             sources.append(
-                Source(name, identity, rows.pairs, extent, share, seed, settings.packing)
+                SourceSpec(name, identity, rows.pairs, extent, share, seed, settings.packing)
             )
         lasts_an_epoch = config.steps == -1 and not (config.total_tokens or config.phases)
         super().__init__(config, sources, settings.num_epoch or int(lasts_an_epoch))
@@ -144,13 +148,13 @@ class FileData(Dataset):
         rows = self._rows[source]
         if self._config.packing:
             return rows.read_spans(starts, stops)
-        return rows.read(starts // self.mixture.length)
+        return rows.read(starts // self.spec.length)
 
     def _files(self, source: int, starts: np.ndarray) -> list[str]:
         rows = self._rows[source]
         if self._config.packing:
             return rows.files_at(starts)
-        return rows.files(starts // self.mixture.length)
+        return rows.files(starts // self.spec.length)
 
 
 def load_training_data(config: Config, documents: Any = None) -> Dataset:
@@ -165,7 +169,7 @@ def load_data_of_phases(
     configs = [phase.config for phase in phases]
     first = configs[0]
     if first.data.dataset_type == "synthetic" and documents is None:
-        return [SyntheticData(config, training=True) for config in configs]
+        return _of_one_run([SyntheticData(config, training=True) for config in configs])
     tokenizer = load_tokenizer(first.data)
     team = all_hosts()
     # Rows that aren't packed are prepared for one length.
@@ -185,7 +189,18 @@ def load_data_of_phases(
     )
     for summary in dict.fromkeys(corpus.summary() for corpus in corpora if team.rank == 0):
         logger.info("Training on %s", summary)
-    return [FileData(c, mixtures[key], size) for c, key in zip(configs, keys, strict=True)]
+    return _of_one_run(
+        [FileData(c, mixtures[key], size) for c, key in zip(configs, keys, strict=True)]
+    )
+
+
+def _of_one_run(datasets: list[Dataset]) -> list[Dataset]:
+    """Tell each phase's spec of the other phases."""
+    sources = dict.fromkeys(source for data in datasets for source in data.spec.sources)
+    run_sources, run_lengths = tuple(sources), {data.spec.length for data in datasets}
+    for data in datasets:
+        data.spec = data.spec._replace(run_sources=run_sources, run_lengths=run_lengths)
+    return datasets
 
 
 def all_hosts() -> Hosts:

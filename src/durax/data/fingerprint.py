@@ -6,7 +6,7 @@ from typing import Any
 from durax.config import Config
 from durax.data.corpus import Corpus
 from durax.data.digests import digest_of
-from durax.data.order import Interleaver
+from durax.data.order.mixture import shares_of
 from durax.data.store.catalog import NAMED_FILES
 from durax.errors import InputError
 
@@ -27,7 +27,7 @@ def fingerprint(config: Config, corpora: Sequence[Corpus] = ()) -> dict[str, Any
             "digest": corpora[0].recipe.tokenizer,
         }
         record["token_files"] = any(corpus.has_token_files for corpus in corpora)
-        record["shares"] = Interleaver([corpus.source.weight for corpus in corpora]).shares
+        record["shares"] = shares_of([corpus.source.weight for corpus in corpora])
         record["sources"] = [corpus.identity() for corpus in corpora]
     return record
 

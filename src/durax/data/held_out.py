@@ -8,8 +8,9 @@ import numpy as np
 
 from durax.config import Config
 from durax.data.batch import Batch
-from durax.data.corpus import Corpus, prepare_split
+from durax.data.corpus import Corpus
 from durax.data.datasets import SyntheticData, all_hosts
+from durax.data.preparation import prepare_split
 from durax.data.rows import Rows
 from durax.data.tokenizer import load_tokenizer
 from durax.data.vocabulary import vocabulary_size

@@ -6,9 +6,9 @@ import logging
 import numpy as np
 
 from durax.config import Config
+from durax.data.corpus import Corpus
 from durax.data.digests import with_digest
 from durax.data.files import DataFile, Split, format_of
-from durax.data.prepared_corpus import Corpus
 from durax.data.recipe import make_recipe
 from durax.data.shards import too_many_broken
 from durax.data.sources import patterns

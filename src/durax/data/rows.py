@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from durax.data import document_index
 from durax.data.batch import NO_LOSS, Batch
-from durax.data.document_index import BLOCK, BLOCK_PAIRS
-from durax.data.prepared_corpus import Corpus
+from durax.data.corpus import Corpus
+from durax.data.store import document_index
+from durax.data.store.document_index import BLOCK, BLOCK_PAIRS
 from durax.data.store.unpacked import UnpackedRows
 
 

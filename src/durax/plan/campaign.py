@@ -14,8 +14,8 @@ from jax.sharding import AxisType, Mesh
 
 from durax.config import Config
 from durax.config.schema import MESH_AXES
-from durax.data.engines import Limited, NotPreparedError
 from durax.data.sources import hub_dataset
+from durax.data.workers import Limited, NotPreparedError
 from durax.errors import DuraxError, InputError
 from durax.parallel.accelerators import peak_tflops
 from durax.plan.hardware import Chips
@@ -188,7 +188,7 @@ def _peak_rate(campaign: RunSchedule, span: Span) -> float:
 def _repeats(metrics: Mapping[str, float], span: Span) -> dict[str, float]:
     if "data/epochs" not in metrics:  # synthetic data
         return {}
-    names = [source.name for source in span.data.mixture.sources]
+    names = [source.name for source in span.data.spec.sources]
     return {name: metrics.get(f"data/{name}/epochs", metrics["data/epochs"]) for name in names}
 
 

@@ -6,8 +6,8 @@ from durax.config import Config
 from durax.config.division import rows_per_step
 from durax.config.phases import read_phases
 from durax.data.datasets import load_data_of_phases
-from durax.data.engines import Engine, run_locally
 from durax.data.order.timeline import skips_of
+from durax.data.workers import Engine, run_locally
 from durax.train.resume import Past
 from durax.train.schedule import RunSchedule, Span
 

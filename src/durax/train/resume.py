@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 from durax.config.phases import Phase
 from durax.data.datasets import Dataset
 from durax.data.fingerprint import identities
-from durax.data.order.blend import MixtureSpec, MixtureState
+from durax.data.order.mixture import MixtureSpec, MixtureState
 from durax.data.order.timeline import Segment, Timeline
 from durax.errors import ConfigError, InputError
 
 if TYPE_CHECKING:
     from durax.train.schedule import Span
 
-COURSE_VERSION = 1
+COURSE_VERSION = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,7 +99,7 @@ def _check_settings(before: Mapping[str, Any], phase: Phase) -> None:
 
 
 def _only_segment(step: int, progress: Mapping[str, Any], data: Dataset, batch: int) -> Segment:
-    saved, rows, sources = progress["data"], progress["rows"], list(data.mixture.sources)
+    saved, rows, sources = progress["data"], progress["rows"], list(data.spec.sources)
     if "sources" in saved:
         # Of a source whose files have changed since, the size can only be guessed.
         unchanged = {source.identity: source for source in sources}
@@ -110,11 +110,11 @@ def _only_segment(step: int, progress: Mapping[str, Any], data: Dataset, batch: 
             )
             for number, (source, identity, share) in enumerate(then)
         ]
-    blend = MixtureState.start(MixtureSpec(sources, saved["settings"]["max_target_length"]))
+    mixture = MixtureState.start(MixtureSpec(sources, saved["settings"]["max_target_length"]))
     if -(-rows // batch) == step:
-        return Segment(0, batch, 0, None if rows == step * batch else rows, blend)
+        return Segment(0, batch, 0, None if rows == step * batch else rows, mixture)
     if rows % step == 0:
-        return Segment(0, rows // step, 0, None, blend)
+        return Segment(0, rows // step, 0, None, mixture)
     # The batch changed on the way, so only the last step's place is known.
     batch = min(batch, rows)
-    return Segment(step - 1, batch, rows - batch, None, blend)
+    return Segment(step - 1, batch, rows - batch, None, mixture)

@@ -65,13 +65,13 @@ class RunSchedule:
     def data_of(self, step: int) -> Dataset:
         """The dataset whose row numbers the step's segment of the timeline counts in."""
         segment = self.timeline.segment_of(step)
-        return self.spans[self.number_of(step)].data.along(segment.blend, segment.end)
+        return self.spans[self.number_of(step)].data.along(segment.mixture, segment.end)
 
     def data_metrics(self, step: int) -> dict[str, float]:
         """How much of each source the run has read once this step is done."""
         if not self.timeline.segments:
             return {}
-        names = {source.name for span in self.spans for source in span.data.mixture.sources}
+        names = {source.name for span in self.spans for source in span.data.spec.sources}
         row = self.timeline.segment_of(step).row_after(step)
         return self.data_of(step).metrics(row, by_source=len(names) > 1)
 
@@ -99,9 +99,6 @@ class RunSchedule:
     def notices(self) -> Iterator[str]:
         """What a user should know of the steps ahead."""
         past = self.past
-        for segment in self.timeline.segments:
-            if segment.step >= past.step:
-                yield from (f"at step {segment.step + 1}, {each}" for each in segment.blend.notices)
         if past.step >= self.total_steps:
             return
         if (last := self.spans[-1]).end < last.asked_end < _UNLIMITED:
@@ -135,11 +132,8 @@ class RunSchedule:
 def _place(
     unplaced: Sequence[Span], past: Past, skips: Mapping[int, int]
 ) -> tuple[list[Span], Timeline]:
-    longest = max(span.data.mixture.length for span in unplaced)
-    in_use = {source.identity for span in unplaced for source in span.data.mixture.sources}
-
     def begin(span: Span, step: int, timeline: Timeline) -> Timeline:
-        return timeline.changed(step, span.rows_per_step, span.data.mixture, longest, in_use)
+        return timeline.changed(step, span.rows_per_step, span.data.spec)
 
     def skip(number: int, after: int, batches: int, timeline: Timeline) -> Timeline:
         ahead = timeline
@@ -184,7 +178,7 @@ def _place(
 def _end(span: Span, length: Phase, start: int, now: int, timeline: Timeline) -> int:
     if length.tokens:
         left = max(0, length.tokens - timeline.tokens(start, now))
-        return now - (-left // (span.rows_per_step * span.data.mixture.length))
+        return now - (-left // (span.rows_per_step * span.data.spec.length))
     return start + length.steps if length.steps else _UNLIMITED
 
 

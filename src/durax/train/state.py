@@ -141,8 +141,8 @@ class RunState:
 
     def _enter(self, recipe: PhaseSetup) -> None:
         before = self.recipe
-        is_other_task = (recipe.data.mixture, recipe.config.model) != (
-            before.data.mixture,
+        is_other_task = (recipe.data.spec, recipe.config.model) != (
+            before.data.spec,
             before.config.model,
         )
         if is_other_task and not self.loss_watch.trouble_since:

@@ -7,11 +7,11 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from durax.data.document_index import IndexWriter
 from durax.data.files import DataFile
 from durax.data.formats.megatron import MegatronIndex
 from durax.data.formats.streams import Advance, bad_input, local_copy, open_file
-from durax.data.store.checksums import Sink
+from durax.data.store.checksums import ChecksumWriter
+from durax.data.store.document_index import IndexWriter
 from durax.data.store.folder import Part
 from durax.data.tokenizer import ByteTokenizer, Tokenizer
 
@@ -51,7 +51,9 @@ class TokenFile(NamedTuple):
         piece = int(np.searchsorted(edges, first, "right")) - 1
         return piece, first - edges[piece] if self._byte(stop) <= edges[piece + 1] else None
 
-    def scan(self, start: int, stop: int, tokens: Sink, index: Sink, advance: Advance) -> Part:
+    def scan(
+        self, start: int, stop: int, tokens: ChecksumWriter, index: ChecksumWriter, advance: Advance
+    ) -> Part:
         """Pass on the tokens of a part, and write its index."""
         writer, largest, documents = IndexWriter(index, self.gap), 0, 0
         for at in range(start, stop, _SCAN_TOKENS):

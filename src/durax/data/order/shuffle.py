@@ -1,16 +1,20 @@
-"""The shuffle and the mixture. Runs resume by this order, so it must never change.
+"""The order of one source's rows. Runs resume by it, so it must never change.
+
+A source is cut into blocks that hold the longest rows, and each epoch shuffles the blocks. Shorter
+rows cut each block in turn, so a row is always contiguous text and the length can change anywhere.
 
 It is integer arithmetic alone: no library's random stream is promised to stay as it is.
 """
 
+import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection
 
 import numpy as np
 
 _ROUNDS = 8
-_WEIGHT_UNITS = 1_000_000
+_MOST_PADDING = 0.01  # of a block, where a length doesn't divide it
 
 
 def scramble(x: np.ndarray) -> np.ndarray:
@@ -51,44 +55,106 @@ def turn_of_last_row(epoch: int, size: int, seed: int) -> int:
     return int(shuffled(np.array([epoch * size + size - 1]), size, seed, backwards=True)[0])
 
 
-class Interleaver:
-    """Deals positions to sources in proportion, evenly spread, with no state."""
-
-    def __init__(self, weights: Sequence[float]) -> None:
-        total = math.fsum(weights)
-        self.shares = [max(1, round(weight / total * _WEIGHT_UNITS)) for weight in weights]
-
-    @classmethod
-    def of_shares(cls, shares: Sequence[int]) -> "Interleaver":
-        """With exactly these shares, which rounding again could move."""
-        mixture = cls(shares)
-        mixture.shares = list(shares)
-        return mixture
-
-    def counts(self, position: int) -> list[int]:
-        """How many of the positions before this one each source got."""
-        return _counts(position, self.shares)
-
-    def deal(self, positions: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
-        """For each source: which of these positions are its own, and its draw at each."""
-        before, after = _counts(positions, self.shares), _counts(positions + 1, self.shares)
-        return [(np.flatnonzero(a > b), b[a > b]) for b, a in zip(before, after, strict=True)]
-
-    def length(self, limits: Sequence[int]) -> int:
-        """The most positions that take no source past its limit."""
-        low, high = 0, sum(limits)
-        while low < high:
-            middle = (low + high + 1) // 2
-            fits = all(n <= limit for n, limit in zip(self.counts(middle), limits, strict=True))
-            low, high = (middle, high) if fits else (low, middle - 1)
-        return low
+def block_size(lengths: Collection[int]) -> int:
+    """The first multiple of the longest length that rows of each length nearly fill."""
+    block = max(lengths)
+    while any(-block % length > _MOST_PADDING * block for length in lengths):
+        block += max(lengths)
+    return block
 
 
-def _counts(position: int | np.ndarray, shares: list[int]) -> list:
-    # Halving the sources keeps each within log2(sources) rows of its exact share.
-    if len(shares) == 1:
-        return [position]
-    first, second = shares[: len(shares) // 2], shares[len(shares) // 2 :]
-    whole, rest = divmod(position, sum(shares))  # in two steps, so that int64 never overflows
-    taken = whole * sum(first) + (rest * sum(first) + sum(shares) // 2) // sum(shares)
-    return _counts(taken, first) + _counts(position - taken, second)
+@dataclasses.dataclass(frozen=True)
+class Cursor:
+    """Where a run stands in one source. The first fields are those of its `SourceSpec`."""
+
+    name: str
+    identity: str
+    tokens: int
+    extent: int
+    seed: int | None
+    block: int
+    row_lengths: tuple[int, ...] = ()
+    # In tokens since the first epoch began, where the short last block counts as a whole one.
+    position: int = 0
+    trained_tokens: int = 0
+
+    @property
+    def blocks(self) -> int:
+        return divided_up(self.extent, self.block)
+
+    @property
+    def epoch_size(self) -> int:
+        """How far `position` moves in an epoch."""
+        return self.blocks * self.block
+
+    def rows_an_epoch(self, length: int) -> int:
+        return (self.blocks - 1) * self._rows_a_block(length) + self._rows_of_last_block(length)
+
+    def draw(self, length: int) -> int:
+        """The number of the next row of this length. It leaves out less than a row."""
+        blocks_done, offset = divmod(self.position, self.block)
+        epoch, turn = divmod(blocks_done, self.blocks)
+        rows, last_turn = divided_up(offset, length), self._turn_of_last_block(epoch)
+        if turn == last_turn:
+            rows = min(rows, self._rows_of_last_block(length))
+        elif turn > last_turn:
+            rows -= self._rows_missing(length)
+        return epoch * self.rows_an_epoch(length) + turn * self._rows_a_block(length) + rows
+
+    def epochs(self, length: int) -> float:
+        return self.draw(length) / self.rows_an_epoch(length)
+
+    def spans(self, rows_ahead: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
+        """Where in the source these rows start and stop. The next row is 0."""
+        blocks_done, offsets = self._locate(self.draw(length) + rows_ahead, length)
+        if self.seed is None:
+            blocks = blocks_done % self.blocks
+        else:
+            blocks = shuffled(blocks_done, self.blocks, self.seed)
+        starts, block_ends = blocks * self.block + offsets, (blocks + 1) * self.block
+        return starts, np.minimum(starts + length, np.minimum(block_ends, self.extent))
+
+    def after(self, rows: int, length: int) -> "Cursor":
+        if not rows:
+            return self
+        first = self.draw(length)
+        blocks_done, offsets = self._locate(np.array([first, first + rows]), length)
+        start = int(blocks_done[0]) * self.block + int(offsets[0])
+        end = int(blocks_done[1]) * self.block + int(offsets[1])
+        trained = self.trained_tokens + self._tokens_before(end) - self._tokens_before(start)
+        return dataclasses.replace(self, position=end, trained_tokens=trained)
+
+    def _locate(self, draws: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
+        """For each row: the blocks that are done before its own, and its offset in that one."""
+        epochs, rows = np.divmod(draws, self.rows_an_epoch(length))
+        rows_a_block = self._rows_a_block(length)
+        if missing := self._rows_missing(length):  # step over the rows that the last block lacks
+            last_turns = np.array([self._turn_of_last_block(epoch) for epoch in epochs.tolist()])
+            rows = rows + missing * (rows >= (last_turns + 1) * rows_a_block - missing)
+        turns, pieces = np.divmod(rows, rows_a_block)
+        return epochs * self.blocks + turns, pieces * length
+
+    def _tokens_before(self, position: int) -> int:
+        epoch, done = divmod(position, self.epoch_size)
+        if done // self.block > self._turn_of_last_block(epoch):
+            done -= self.epoch_size - self.extent
+        # Padded rows differ in their tokens, and only the mean is at hand.
+        return (epoch * self.extent + done) * self.tokens // self.extent
+
+    def _turn_of_last_block(self, epoch: int) -> int:
+        if self.seed is None:
+            return self.blocks - 1
+        return turn_of_last_row(epoch, self.blocks, self.seed)
+
+    def _rows_a_block(self, length: int) -> int:
+        return divided_up(self.block, length)
+
+    def _rows_of_last_block(self, length: int) -> int:
+        return divided_up(self.extent - (self.blocks - 1) * self.block, length)
+
+    def _rows_missing(self, length: int) -> int:
+        return self._rows_a_block(length) - self._rows_of_last_block(length)
+
+
+def divided_up(count: int, size: int) -> int:
+    return -(-count // size)

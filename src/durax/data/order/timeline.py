@@ -1,21 +1,22 @@
 """The rows of every step of a run, as a short list of segments. Checkpoints keep the past ones."""
 
 import dataclasses
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from durax.data.order.blend import MixtureSpec, MixtureState
+from durax.data.order.mixture import MixtureSpec, MixtureState
+from durax.data.order.shuffle import Cursor, divided_up
 
 
 @dataclasses.dataclass(frozen=True)
 class Segment:
-    """After `step` steps, each step takes the blend's next `rows_per_step` rows, from `row` on."""
+    """After `step`, each step takes the mixture's next `rows_per_step` rows, from `row` on."""
 
     step: int
     rows_per_step: int
     row: int
     end: int | None  # rows from this one on are padding
-    blend: MixtureState
+    mixture: MixtureState
 
     def row_after(self, step: int) -> int:
         row = self.row + (step - self.step) * self.rows_per_step
@@ -27,7 +28,7 @@ class Segment:
         """The step that exhausts the data, if any does."""
         if self.end is None:
             return None
-        return self.step - (self.row - max(self.end, self.row)) // self.rows_per_step
+        return self.step + divided_up(max(self.end - self.row, 0), self.rows_per_step)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,34 +49,27 @@ class Timeline:
     def tokens(self, after: int, until: int) -> int:
         """The room in these steps' batches, padding included."""
         return sum(
-            (last - first) * segment.rows_per_step * segment.blend.length
+            (last - first) * segment.rows_per_step * segment.mixture.length
             for segment, first, last in self.stretches(after, until)
         )
 
     def until(self, step: int) -> "Timeline":
         return Timeline(tuple(segment for segment in self.segments if segment.step < step))
 
-    def changed(
-        self,
-        step: int,
-        rows_per_step: int,
-        spec: MixtureSpec,
-        longest: int,
-        in_use: Collection[str],
-    ) -> "Timeline":
+    def changed(self, step: int, rows_per_step: int, spec: MixtureSpec) -> "Timeline":
         """With these rows after `step`. Asking for what is there already changes nothing."""
-        last = self.segments[-1] if self.segments else None
-        row = last.row_after(step) if last else 0
-        if last and last.blend.grants(spec):
-            # The same cursors, under the names that their sources have now.
-            blend = MixtureState.start(spec, last.blend.cursors)
+        if not self.segments:
+            mixture = MixtureState.start(spec)
+            return self._then(Segment(step, rows_per_step, 0, mixture.end(spec.epochs), mixture))
+        last = self.segments[-1]
+        row = last.row_after(step)
+        unchanged = dataclasses.replace(last, step=step, row=row)
+        if last.mixture.matches(spec):
+            mixture = last.mixture.renamed(spec)
         else:
-            cursors = last.blend.cursors_at(row) if last else ()
-            blend, row = MixtureState.start(spec, cursors, longest, in_use), 0
-        segment = Segment(step, rows_per_step, row, blend.end(spec.epochs), blend)
-        if last and segment == dataclasses.replace(last, step=step, row=last.row_after(step)):
-            return self
-        return self._then(segment)
+            mixture, row = last.mixture.switched_to(spec, row), 0
+        segment = Segment(step, rows_per_step, row, mixture.end(spec.epochs), mixture)
+        return self if segment == unchanged else self._then(segment)
 
     def skipping(self, step: int, batches: int, ahead: "Timeline") -> "Timeline":
         """After `step`, every source stands where `ahead` has it that many batches later."""
@@ -87,14 +81,71 @@ class Timeline:
         return Timeline((*self.until(segment.step).segments, segment))
 
     def to_json(self) -> list[dict[str, Any]]:
-        return [vars(segment) | {"blend": segment.blend.to_json()} for segment in self.segments]
+        """Each segment holds only the fields in which it differs from the one before."""
+        stored, before = [], dict[str, Any]()
+        for fields in map(_fields_of, self.segments):
+            changed = [key for key in fields if key not in before or before[key] != fields[key]]
+            stored.append({key: fields[key] for key in changed})
+            before = fields
+        return stored
 
     @classmethod
     def from_json(cls, stored: list[dict[str, Any]]) -> "Timeline":
-        fields: list[Any] = [
-            each | {"blend": MixtureState.from_json(each["blend"])} for each in stored
-        ]
-        return cls(tuple(Segment(**each) for each in fields))
+        segments, fields = [], dict[str, Any]()
+        for changes in stored:
+            fields |= _from_version_1(changes) if "blend" in changes else changes
+            segments.append(_segment_of(fields))
+        return cls(tuple(segments))
+
+
+def _fields_of(segment: Segment) -> dict[str, Any]:
+    """A segment's stored form. These keys are a format, and don't change with the code."""
+    mixture = segment.mixture
+    fields: dict[str, Any] = {
+        "step": segment.step,
+        "rows_per_step": segment.rows_per_step,
+        "row": segment.row,
+        "end": segment.end,
+        "length": mixture.length,
+        "members": list(mixture.members),
+        "shares": list(mixture.shares),
+        "positions": [cursor.position for cursor in mixture.cursors],
+        "trained_tokens": [cursor.trained_tokens for cursor in mixture.cursors],
+    }
+    for number, cursor in enumerate(mixture.cursors):
+        fields[f"source_{number}"] = {
+            "name": cursor.name,
+            "identity": cursor.identity,
+            "tokens": cursor.tokens,
+            "extent": cursor.extent,
+            "seed": cursor.seed,
+            "block": cursor.block,
+            "row_lengths": list(cursor.row_lengths),
+        }
+    return fields
+
+
+def _segment_of(fields: dict[str, Any]) -> Segment:
+    cursors = []
+    for number, position in enumerate(fields["positions"]):
+        source = fields[f"source_{number}"]
+        fixed = [source[key] for key in ("name", "identity", "tokens", "extent", "seed", "block")]
+        trained_tokens = fields["trained_tokens"][number]
+        cursors.append(Cursor(*fixed, tuple(source["row_lengths"]), position, trained_tokens))
+    members, shares = tuple(fields["members"]), tuple(fields["shares"])
+    mixture = MixtureState(fields["length"], tuple(cursors), members, shares)
+    return Segment(fields["step"], fields["rows_per_step"], fields["row"], fields["end"], mixture)
+
+
+def _from_version_1(segment: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 of a run's course spelled out every source in every segment."""
+    fields = segment | segment["blend"]
+    cursors = fields["cursors"]
+    fields["positions"] = [cursor["position"] for cursor in cursors]
+    fields["trained_tokens"] = [cursor["trained_tokens"] for cursor in cursors]
+    for number, cursor in enumerate(cursors):
+        fields[f"source_{number}"] = cursor | {"row_lengths": []}
+    return fields
 
 
 def skips_of(rewinds: Iterable[Mapping[str, Any]]) -> dict[int, int]:

@@ -13,7 +13,7 @@ BLOCK_BYTES = 2048
 SUM_BYTES = 4
 
 
-class Sink:
+class ChecksumWriter:
     """Passes bytes on to a stream, if there is one, and keeps their checksums."""
 
     def __init__(self, stream: IO[bytes] | None) -> None:

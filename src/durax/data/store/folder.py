@@ -17,8 +17,8 @@ import numpy as np
 from etils import epath
 
 from durax import storage
-from durax.data import document_index
-from durax.data.store.checksums import Sink, size_of_sums
+from durax.data.store import document_index
+from durax.data.store.checksums import ChecksumWriter, size_of_sums
 from durax.errors import InputError
 
 # Version 1 has no checksums.
@@ -94,10 +94,10 @@ class ShardFolder:
                 draft.unlink(missing_ok=True)
 
     @contextlib.contextmanager
-    def writing(self, target: str | None, sums: str) -> Iterator[Sink]:
+    def writing(self, target: str | None, sums: str) -> Iterator[ChecksumWriter]:
         """Write a file and its checksums; with no target, those of bytes that lie elsewhere."""
         with self._stream(target) if target else contextlib.nullcontext() as stream:
-            sink = Sink(stream)
+            sink = ChecksumWriter(stream)
             yield sink
         storage.write_atomically(sums, sink.sums())
 

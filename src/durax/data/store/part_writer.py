@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from durax.data.document_index import IndexWriter
 from durax.data.formats.readers import Broken, Ids
 from durax.data.pieces import Piece
 from durax.data.recipe import TokenizeOptions
-from durax.data.store.checksums import Sink
+from durax.data.store.checksums import ChecksumWriter
+from durax.data.store.document_index import IndexWriter
 from durax.data.store.folder import Part
 from durax.data.tokenizer import Tokenizer
 
@@ -28,8 +28,8 @@ class Item(NamedTuple):
 class PartWriter:
     def __init__(
         self,
-        stream: Sink,
-        index: Sink,
+        stream: ChecksumWriter,
+        index: ChecksumWriter,
         dtype: str,
         tokenizer: Tokenizer,
         recipe: TokenizeOptions,

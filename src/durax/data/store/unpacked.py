@@ -9,11 +9,11 @@ import functools
 import numpy as np
 
 from durax import storage
-from durax.data import document_index
+from durax.data.corpus import Corpus
 from durax.data.hosts import Hosts
-from durax.data.prepared_corpus import Corpus
+from durax.data.store import document_index
 from durax.data.store.catalog import load_if_intact, save_if_allowed
-from durax.data.store.checksums import SUM_BYTES, Sink
+from durax.data.store.checksums import SUM_BYTES, ChecksumWriter
 from durax.data.store.reader import Extent
 from durax.errors import RetryableError
 
@@ -90,7 +90,7 @@ class UnpackedRows:
         )
 
     def _save(self, shard: int, table: np.ndarray) -> None:
-        location, sink = self._location(shard), Sink(None)
+        location, sink = self._location(shard), ChecksumWriter(None)
         sink.write(table.tobytes())
         storage.write_atomically(location, table.tobytes())
         storage.write_atomically(f"{location}.crc", sink.sums())

@@ -6,7 +6,7 @@ index covers 448 pairs: the count of documents before it, and a bit for each pai
 
 import numpy as np
 
-from durax.data.store.checksums import Sink
+from durax.data.store.checksums import ChecksumWriter
 
 BLOCK_PAIRS = 448
 BLOCK = np.dtype([("documents", "<i8"), ("opens", "u1", BLOCK_PAIRS // 8)])
@@ -20,7 +20,7 @@ class IndexWriter:
     number at least two. It is 0 where one separator both ends a document and opens the next.
     """
 
-    def __init__(self, stream: Sink, gap: int) -> None:
+    def __init__(self, stream: ChecksumWriter, gap: int) -> None:
         self._stream, self._gap = stream, gap
         self._unwritten = np.zeros(0, np.int64)
         self._blocks = self._document = self._boundaries = 0
