@@ -30,7 +30,7 @@ def long_run(folder, rate, steps):
     rows, period = 512 if place % 2 else 256, max(steps // 1000, 1)
     settings = {"learning_rate": rate, "global_batch_size": rows}
     story = Story(Path(folder, f"lr-{rate:g}"), f"lr-{rate:g}", steps, settings).start()
-    read = {}
+    story.tokens_a_step, read = rows * 4096, {}
 
     def loss(step):
         return 2.2 + 0.03 * (place - 2.3) ** 2 + 8 / (step * 1e5 / steps) ** 0.25
@@ -47,7 +47,6 @@ def long_run(folder, rate, steps):
             "learning/loss": loss(step) * spike(step, 9) ** 0.1 + 0.03 * random.normal(),
             "learning/raw_grad_norm": spike(step, 9) * (0.3 + step**-0.3),
             "learning/current_learning_rate": rate * min(20 * done, 1, 5 - 5 * done),
-            "learning/total_weights": rows * 4096,
         }
         for layer in range(LAYERS if step % period == 0 else 0):
             unrest = random.uniform(0.9, 1.1) * spike(step, layer)
@@ -72,7 +71,7 @@ def long_run(folder, rate, steps):
             read.update(before)
         story.train(steps // 50, rows / 400, metrics)
         if part == 30 and place == 4:
-            return story.train(1, metrics=lambda _: {"learning/loss": None}).end("error")
+            return story.train(1, metrics=lambda _: {"learning/loss": None}).give_up()
         score = loss(story.step)
         story.evaluate(score).lines[-1] |= {
             "eval/web/avg_loss": score + 0.2,

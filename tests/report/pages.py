@@ -2,17 +2,17 @@
 
 import html
 import html.parser
+import itertools
 import json
 import os
 import re
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
-from durax.report import comparison_page, page
-from durax.report.comparison import compare
-from durax.report.history import read_history
+from tests.report.story import report
 
 HOSTILE = (
     "</title></script><img src=x onerror=document.title=1><b a=\"'&amp;--> {0} %s \\ \u65e5\u672c"
@@ -20,16 +20,13 @@ HOSTILE = (
 
 
 class Page(html.parser.HTMLParser):
-    """Of one story, or the comparison of several."""
+    """What `durax report` writes for these stories or folders."""
 
-    def __init__(self, *stories):
+    def __init__(self, *runs):
         super().__init__()
         self.elements, self.texts = [], []
-        folders = [story.write() for story in stories]
-        if len(folders) == 1:
-            self.source = page.render(read_history(folders[0])).decode()
-        else:
-            self.source = comparison_page.render(compare(folders)).decode()
+        self.summary = report(*runs)
+        self.source = Path(self.summary["report"]).read_text("utf-8")
         self.feed(self.source)
 
     def handle_starttag(self, name, attributes):
@@ -40,6 +37,23 @@ class Page(html.parser.HTMLParser):
 
     def paths(self, kind):
         return [a["d"] for name, a in self.elements if name == "path" and a["class"] == kind]
+
+    def plots(self, title):
+        """What the pointer shows in each plot of this title: [left %, bottom %, text, ...]."""
+        pairs = itertools.pairwise(attributes for _, attributes in self.elements)
+        return [json.loads(a["data-notes"]) for a, b in pairs if b.get("aria-label") == title]
+
+    def notes(self, title):
+        return [text for _, _, *texts in self.plots(title)[0] for text in texts]
+
+    def shares(self):
+        """By the last step of each stretch, every source's share of it."""
+        found = {}
+        for note in self.notes("Share of the tokens"):
+            steps, *lines = note.splitlines()
+            last_step = int(re.split("[ -]", steps.replace(",", ""))[-1])
+            found[last_step] = {n: float(s[:-1]) / 100 for n, s in map(str.split, lines)}
+        return found
 
 
 def ask_browser(folder, shown, script, width=1200):

@@ -1,11 +1,15 @@
 """Writes the files of a made-up run, and keeps its own account of the time to check against."""
 
 import collections
+import contextlib
+import io
 import json
 import math
 from pathlib import Path
 
 import yaml
+
+from durax.cli.main import run_command
 
 
 class Story:
@@ -16,6 +20,7 @@ class Story:
         self.events, self.lines = [], []
         self._seconds = collections.Counter()
         self._lasting = {}  # each step's seconds, until a restart undoes it
+        self.tokens_a_step = 10
 
     @property
     def seconds(self):
@@ -51,10 +56,15 @@ class Story:
 
     def rollback(self, target, restore=2):
         reached = self.step
+        self.emit("divergence", cause="a spike", first_step=reached)
         self._go_back(target)
         self.spend("redone", 1).spend("restoring", restore)
         self.emit("restore", checkpoint_manager_duration_secs=restore)
         return self.emit("rollback", from_step=reached, skip=[target + 1, reached], cause="a spike")
+
+    def give_up(self):
+        self.emit("divergence", cause="a spike", first_step=self.step)
+        return self.end("error", error="no rollback helped", diverged=True)
 
     def rewind(self, target):
         self._go_back(target)
@@ -71,7 +81,8 @@ class Story:
             usual = {
                 "learning/loss": 2 + 3 / math.sqrt(self.step),
                 "learning/current_learning_rate": 3e-4,
-                "learning/total_weights": 10,
+                "learning/total_weights": self.tokens_a_step,
+                "data/tokens": self.step * self.tokens_a_step,
                 "perf/per_device_tokens_per_sec": 10 / seconds,
             }
             self.lines.append({"step": self.step, "time": self.now} | usual | metrics(self.step))
@@ -101,3 +112,11 @@ class Story:
             text = "".join(json.dumps(record) + "\n" for record in records)
             (self.folder / f"{name}.jsonl").write_text(text)
         return str(self.folder)
+
+
+def report(*runs):
+    """What `durax report --json` prints for these stories or folders. The page is in `report`."""
+    folders = [run.write() if isinstance(run, Story) else str(run) for run in runs]
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        assert run_command(["report", *folders, "--json"]) == 0
+    return json.loads(printed.getvalue())

@@ -4,12 +4,9 @@ import pytest
 
 from durax.cli.main import run_command
 from durax.config import default_values
-from durax.report.comparison import compare
-from durax.report.comparison_page import progress
-from durax.report.history import read_history
 from tests.report.long_runs import RATES, long_run
 from tests.report.pages import HOSTILE, Page, ask_browser
-from tests.report.story import Story
+from tests.report.story import Story, report
 
 
 def scored(folder, *losses, name=None, **settings):
@@ -20,7 +17,7 @@ def scored(folder, *losses, name=None, **settings):
 
 
 def labels(*stories):
-    return [run.label for run in compare([story.write() for story in stories]).runs]
+    return [run["label"] for run in report(*stories)["runs"]]
 
 
 def test_the_command_ranks_the_runs_and_names_the_keys_that_differ(tmp_path, capsys):
@@ -47,9 +44,58 @@ def test_any_metric_can_rank_in_either_direction(tmp_path):
 
 def test_runs_without_a_score_follow_and_diverged_ones_come_last(tmp_path):
     diverged = scored(tmp_path / "diverged", 0.1).start()
-    diverged.train(5).evaluate(0.1).train(1, metrics=lambda _: {"learning/loss": None}).end("error")
+    diverged.train(5).evaluate(0.1).train(1).give_up()
     others = scored(tmp_path / "none"), scored(tmp_path / "null", None), scored(tmp_path / "ok", 9)
     assert labels(diverged, *others) == ["ok", "none", "null", "diverged"]
+    assert [run["rank"] for run in report(diverged, *others)["runs"]] == [1, None, None, None]
+
+
+@pytest.mark.parametrize(
+    ("key", "one", "other"),
+    [("max_target_length", 32, 64), ("eval_files", "easy", "hard"), ("tokenizer_path", "a", "b")],
+)
+def test_scores_that_measure_different_things_are_ranked_apart(tmp_path, key, one, other):
+    runs = zip("abcd", (4.0, 2.0, 3.0, 1.0), (one, other, one, other), strict=True)
+    page = Page(*(scored(tmp_path / name, loss, **{key: value}) for name, loss, value in runs))
+    assert [(run["label"], run["rank"], run["scored_with"]) for run in page.summary["runs"]] == [
+        ("c", 1, {key: one}),
+        ("a", 2, {key: one}),
+        ("d", 1, {key: other}),
+        ("b", 2, {key: other}),
+    ]
+    assert f"The score depends on {key}, so runs that differ there are ranked apart." in page.texts
+
+
+def test_bits_per_byte_rank_tokenizers_together(tmp_path):
+    stories = []
+    for name, bits in ("a", 2), ("b", 1):
+        settings = {"tokenizer_path": name, "monitor_metric": "eval/bits_per_byte"}
+        stories.append(scored(tmp_path / name, 1.0, **settings))
+        stories[-1].lines[-1]["eval/bits_per_byte"] = bits
+    assert [(run["label"], run["rank"]) for run in report(*stories)["runs"]] == [("b", 1), ("a", 2)]
+
+
+def test_a_campaign_is_ranked_at_the_length_that_it_has_reached(tmp_path):
+    phases = [{"name": "short"}, {"name": "long", "max_target_length": 64}, {"name": "cooldown"}]
+    story = Story(tmp_path / "a", "a", settings={"max_target_length": 32, "phases": phases}).start()
+    plain = scored(tmp_path / "b", 2.0, max_target_length=64)
+
+    def after(phase, loss):
+        story.emit("phase", name=phase).train(5).evaluate(loss)
+        return [(run["label"], run["rank"], run["best"]) for run in report(story, plain)["runs"]]
+
+    assert after("short", 1.0) == [("a", 1, 1.0), ("b", 1, 2.0)]
+    assert after("long", 2.5) == after("cooldown", 3.0) == [("b", 1, 2.0), ("a", 2, 2.5)]
+    assert "best 2.5 at 10" in Page(story).texts
+
+
+def test_no_password_of_an_old_run_is_shown(tmp_path):
+    uri = "postgresql://me:hunter2@db/mlflow"
+    story = scored(tmp_path / "a", 1.0, registry_uri=uri).emit("upload_failed", cause=f"no {uri}")
+    story.emit("config_change", changes={"registry_uri": {"old": uri, "new": ""}})
+    for page in Page(story), Page(story, scored(tmp_path / "b", 2.0)):
+        assert "postgresql://me:***@db/mlflow" in page.source
+        assert "hunter2" not in page.source + json.dumps(page.summary)
 
 
 def test_without_evaluations_the_training_loss_ranks(tmp_path):
@@ -63,13 +109,12 @@ def test_runs_of_one_name_are_told_apart_by_their_folders(tmp_path):
 
 
 def test_progress_leaves_out_undone_tokens_and_pauses(tmp_path):
-    story = Story(tmp_path).start().train(5).save().train(3).rollback(5).train(1).evaluate(2.0)
+    story = Story(tmp_path / "a").start().train(5).save().train(3).rollback(5).train(1).evaluate(2)
     story.save().end().now += 1000
-    history = read_history(story.start().train(2).evaluate(1.0).write())
-    scores = history.series["eval/avg_loss"]
-    assert list(progress(history, scores, "steps")) == [6, 8]
-    assert list(progress(history, scores, "tokens")) == [60, 80]
-    assert list(progress(history, scores, "time")) == [24.5, 44]
+    page = Page(story.start().train(2).evaluate(1.0), Story(tmp_path / "idle", "idle").start())
+    places = [[left for left, *_ in notes] for notes in page.plots("Evaluation loss")]
+    assert places == [[round(100 * a / b, 2), 100] for a, b in [(6, 8), (60, 80), (24.5, 44)]]
+    assert {"8", "80", "40 s"} <= set(page.texts)  # each axis's last label
 
 
 def test_names_and_settings_stay_text(tmp_path):

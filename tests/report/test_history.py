@@ -4,12 +4,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from durax.report.history import read_history
+from durax.report.history import History
+from tests.report.pages import Page
 from tests.report.story import Story
 
 
 def summary(story):
-    return read_history(story.write()).summary()
+    """As `durax report --json` gives it, without the time that drawing the page takes."""
+    return History(story.write()).summary()
 
 
 def spent(summary):
@@ -44,7 +46,7 @@ def test_a_fallback_undoes_steps_and_scores_of_attempts_further_back(tmp_path):
     story = Story(tmp_path).start().train(5).save().train(5).evaluate(9.0).save().end("preempted")
     story.start().train(3)
     story.start(corrupt="bad checksum").train(2, metrics=lambda step: {"learning/loss": -step})
-    history = read_history(story.write())
+    history = History(story.write())
 
     assert [attempt.redone_steps for attempt in history.attempts] == [5, 3, 0]
     assert [attempt.reason for attempt in history.attempts] == ["preempted", "killed", "unfinished"]
@@ -114,7 +116,7 @@ def test_each_save_has_its_fate(tmp_path):
 def test_metrics_alone_give_the_last_line_of_each_step(tmp_path):
     lines = [{"step": step, "learning/loss": loss} for step, loss in [(1, 9), (2, 8), (2, 7)]]
     (tmp_path / "metrics.jsonl").write_text("\n".join(map(json.dumps, lines)))
-    history = read_history(str(tmp_path))
+    history = History(str(tmp_path))
     assert list(history.series["learning/loss"].values) == [9, 7]
     assert (history.name, history.summary()["goodput"]) == (tmp_path.name, None)
 
@@ -122,7 +124,7 @@ def test_metrics_alone_give_the_last_line_of_each_step(tmp_path):
 def test_a_rollback_undoes_steps_within_its_attempt(tmp_path):
     story = Story(tmp_path).start().train(5).save().train(5).evaluate(9.0).save().train(2)
     story.rollback(5).train(3, metrics=lambda step: {"learning/loss": -step})
-    history = read_history(story.write())
+    history = History(story.write())
     found = history.summary()
 
     assert list(history.series["learning/loss"].values[5:]) == [-6, -7, -8]
@@ -161,6 +163,41 @@ def test_a_changed_setting_is_no_sign_of_life_of_the_attempt_before(tmp_path):
     story = Story(tmp_path).start().train(5).save().spend("down", 50)
     story.emit("config_change", changes={"steps": {"old": 5, "new": 9}}).start().train(1)
     assert spent(summary(story)) == story.seconds
+
+
+def test_a_branch_counts_its_trunks_tokens(tmp_path):
+    branch = Story(tmp_path)
+    branch.saved = [40]
+    branch.start().emit("phase", name="cooldown").train(5).end()
+    page = Page(branch)
+    assert page.summary["tokens"] == 450
+    assert page.texts[page.texts.index("40 to 45") + 2] == "50"  # the phase's own
+
+
+@pytest.mark.parametrize(
+    ("ending", "has_diverged"),
+    [
+        ({"error": "no rollback helped", "diverged": True}, True),
+        ({"error": "the run has diverged: the loss jumped from about 2 at step 3"}, True),
+        ({"error": "could not write metrics.jsonl"}, False),
+    ],
+)
+def test_a_run_has_diverged_if_training_says_so(tmp_path, ending, has_diverged):
+    loss = 50 if has_diverged else None  # one skipped step before a storage fault is no divergence
+    story = Story(tmp_path).start().train(2).save()
+    story.train(1, metrics=lambda _: {"learning/loss": loss}).end("error", **ending)
+    assert (summary(story)["state"], summary(story)["diverged"]) == ("error", has_diverged)
+    story.spend("down", 1).end("error", step=0, error="a typo", started=story.now)
+    assert summary(story)["diverged"] == has_diverged
+    assert not summary(story.spend("down", 1).rewind(2))["diverged"]
+
+
+def test_a_run_that_recovered_has_not_diverged(tmp_path):
+    story = Story(tmp_path).start().train(2).save().train(3).rollback(2).train(3)
+    assert not summary(story)["diverged"]
+    assert [event["event_type"] for event in summary(story)["events"]] == ["divergence", "rollback"]
+    assert summary(story.give_up())["diverged"]
+    assert not summary(story.start().train(1))["diverged"]
 
 
 back = st.none() | st.integers(0, 3)  # which checkpoint to go back to

@@ -1,14 +1,10 @@
 import re
 
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from durax.report import layers, markup, sources
-from durax.report.curves import in_columns
-from durax.report.history import read_history
-from durax.report.metrics import Series
+from durax.report import formatting
 from durax.report.plot import linear_axis
 from tests.report.long_runs import MIXTURES, long_run
 from tests.report.pages import HOSTILE, Page, ask_browser
@@ -53,19 +49,25 @@ def test_a_long_and_troubled_run_gives_a_small_page(tmp_path):
     assert " 100 of 1,000; --json has them all" in page.texts
 
 
-def test_a_one_step_spike_and_a_gap_survive_thinning():
-    values = np.ones(100_000)
-    values[54_321], values[70_000:71_000] = 50, np.nan
-    columns = in_columns(Series(np.arange(100_000.0), np.arange(100_000.0), values), 400)
-    assert len(columns.means) == 400
-    assert list(columns.first_steps[columns.highs == 50]) == [54_250]
-    assert list(columns.first_steps[np.isnan(columns.means)]) == [70_000, 70_250, 70_500, 70_750]
+def test_a_one_step_spike_and_a_gap_survive_thinning(tmp_path):
+    odd = {5_432: 50} | dict.fromkeys(range(7_001, 7_101))
+    story = Story(tmp_path).start()
+    story.train(10_000, metrics=lambda step: {"learning/loss": odd.get(step, 1)})
+    notes = Page(story).notes("Loss")
+    assert len(notes) == 400
+    assert [note for note in notes if not note.endswith(": 1")] == [
+        "steps 5,426-5,450: 2.96 (1 to 50)",
+        *(f"steps {last - 24:,}-{last:,}: not finite" for last in (7_025, 7_050, 7_075, 7_100)),
+    ]
 
 
-def test_the_speed_of_several_steps_is_their_work_over_their_time():
-    speeds = 100 / np.array([1.999, 0.001])
-    columns = in_columns(Series(np.arange(2.0), np.arange(2.0), speeds), 1, is_speed=True)
-    assert list(columns.means) == pytest.approx([100])
+def test_the_speed_of_several_steps_is_their_work_over_their_time(tmp_path):
+    story = Story(tmp_path).start()
+    for _ in range(133):  # every other step is read late
+        story.train(1, seconds=1.999).train(1, seconds=0.001)
+    page = Page(story)
+    assert page.notes("Throughput, tokens/s/device")[0] == "steps 1-2: 10 (5.003 to 10k)"
+    assert float(page.texts[page.texts.index("Tokens a second") + 1]) == pytest.approx(10, rel=0.06)
 
 
 def test_a_loss_that_is_not_finite_is_marked_and_leaves_a_gap(tmp_path):
@@ -91,24 +93,25 @@ def test_odd_runs_draw_only_real_coordinates(tmp_path, steps, loss):
 
 def test_a_change_is_shown_and_the_best_loss_is_not_from_before_it(tmp_path):
     story = Story(tmp_path).start().train(5).evaluate(1.5).save().end()
-    story.emit("config_change", changes={"eval_files": {"old": "easy", "new": "hard"}})
+    changes = {"eval_files": {"old": "easy", "new": "hard"}, "evaluated_data": {"old": 1, "new": 2}}
+    story.emit("config_change", changes=changes)
     page = Page(story.start().train(5).evaluate(3.5).train(10).evaluate(4.0).end())
-    assert "eval_files: easy \N{RIGHTWARDS ARROW} hard" in page.texts
+    assert any(text.startswith("eval_files: easy \N{RIGHTWARDS ARROW} hard") for text in page.texts)
     assert "best 3.5 at 10" in page.texts
     assert page.paths("rule config_change")[0] == "M25 0V100"
 
 
 def test_a_campaign_shows_its_phases_shares_and_rollback(tmp_path):
-    story = long_run(tmp_path, 1e-3, 1000)
-    page, history = Page(story), read_history(story.write())
+    page = Page(long_run(tmp_path, 1e-3, 1000))
     assert page.paths("rule phase")[0] == "M0 0V100M10 0V100M80 0V100"
     assert page.paths("rule rollback")[0] == "M50 0V100"
     assert {"ramp", "100 to 800", "Stalled"} <= set(page.texts)
     assert "back from step 516; skips the batches of steps 501 to 516; a spike" in page.texts
-    names, edges, shares = sources.shares(history)
-    for last_step, column in zip(edges[1:], shares.T, strict=True):
+    assert "since step 516; a spike" in page.texts
+    assert {100, 800, 1000} <= page.shares().keys()
+    for last_step, shares in page.shares().items():
         phase = "ramp" if last_step <= 100 else "main" if last_step <= 800 else "cooldown"
-        assert column == pytest.approx([MIXTURES[phase].get(name, 0) for name in names])
+        assert shares == pytest.approx(MIXTURES[phase])
 
 
 def test_the_heat_maps_show_where_a_spike_began(tmp_path):
@@ -118,25 +121,33 @@ def test_the_heat_maps_show_where_a_spike_began(tmp_path):
     assert "It is first seen at step 300, most strongly in layer 11." in page.texts
     assert [a.get("class") for _, a in page.elements].count("heat") == 5 + 2
 
-    loads = layers.read_grid(read_history(spiking.write()), "layers/expert_load")
-    assert loads.layers == list(range(1, 16))
-    assert loads.values[1, 0] == pytest.approx(64 / 57)  # 50, 52, ... 64 tokens
+
+def test_the_busiest_expert_is_drawn_for_layers_that_have_experts(tmp_path):
+    loads = {f"layers/expert_load/0/{expert}": 0 for expert in range(8)}
+    loads |= {f"layers/expert_load/1/{expert}": 50 + 2 * expert for expert in range(8)}
+    page = Page(Story(tmp_path).start().train(1, metrics=lambda _: loads))
+    notes = page.notes("Busiest expert over an even load")
+    assert notes == [f"step 1: highest in layer 1, {64 / 57:.4g}"]
+    assert page.paths("cells") == ["M0 0.00H100V100.00H0"]  # one layer fills the map
 
 
-def test_a_cell_is_drawn_at_its_step_and_layer_and_keeps_a_one_step_spike():
-    values = np.ones((4, 1000))
-    values[1, 500], values[3, 999] = 9, np.inf
-    figure = layers.heat_map(layers.Grid(np.arange(1.0, 1001), [0, 1, 2, 3], values), "A title")
-    cells = {path.get("style"): path.get("d") for path in figure.iter("path")}
+def test_a_cell_is_drawn_at_its_step_and_layer_and_keeps_a_one_step_spike(tmp_path):
+    odd = {(501, 1): 9, (1000, 3): None}
+
+    def norms(step):
+        return {f"layers/grad_norm/{layer}": odd.get((step, layer), 1) for layer in range(4)}
+
+    page = Page(Story(tmp_path).start().train(1000, metrics=norms))
+    cells = {a.get("style"): a.get("d") for _, a in reversed(page.elements)}  # the first map's
     assert cells["fill:#fff46e"] == "M49.6 50.00H50.4V75.00H49.6"
     assert cells["fill:#f03030"] == "M99.2 0.00H100V25.00H99.2"
 
 
 def test_numbers_and_durations_read_naturally():
     quantities = {0: "0", 3e-4: "3e-4", 2.34567: "2.346", 999_999: "1M", -25_000: "-25k"}
-    assert {value: markup.quantity(value) for value in quantities} == quantities
+    assert {value: formatting.quantity(value) for value in quantities} == quantities
     durations = {0: "0 s", 0.25: "250 ms", 59.99: "1 min", 3_700: "1 h 2 min", 2e5: "2 d 8 h"}
-    assert {seconds: markup.duration(seconds) for seconds in durations} == durations
+    assert {seconds: formatting.duration(seconds) for seconds in durations} == durations
 
 
 @settings(derandomize=True, deadline=None, database=None)

@@ -1,6 +1,7 @@
 """Reports of what the trainer really writes, today and in the first release."""
 
 import json
+import shutil
 from pathlib import Path
 
 import jax
@@ -9,17 +10,27 @@ import pytest
 
 import durax
 from durax.cli.main import run_command
-from durax.report import layers, page, sources
-from durax.report.history import read_history
 from tests.eval.support import write_lines
 from tests.helpers import losses, tiny_config
+from tests.report.pages import Page
+from tests.report.story import report
+from tests.trainers import tiny_trainer
 
 
-def test_the_first_releases_logs_give_the_figures_that_it_gave():
-    folder = Path(__file__).with_name("released")
-    history, expected = read_history(str(folder)), json.loads((folder / "summary.json").read_text())
-    assert {key: history.summary()[key] for key in expected} == expected
-    assert b"Evaluation loss" in page.render(history)
+def test_the_first_releases_logs_give_the_figures_that_it_gave(tmp_path):
+    folder = shutil.copytree(Path(__file__).with_name("released"), tmp_path / "run")
+    page, expected = Page(folder), json.loads((folder / "summary.json").read_text())
+    assert {key: page.summary[key] for key in expected} == expected
+    assert "Evaluation loss" in page.texts
+
+
+def test_a_branch_has_the_tokens_that_its_trunk_has_at_that_step(tmp_path):
+    with tiny_trainer(tmp_path, checkpoint_period=4) as trunk:
+        trunk.fit()
+    start = f"{trunk.run_dir}/checkpoints/4"
+    with tiny_trainer(tmp_path, run_name="branch", load_full_state_path=start) as branch:
+        branch.fit()
+    assert [run["tokens"] for run in report(trunk.run_dir, branch.run_dir)["runs"]] == [1536] * 2
 
 
 @pytest.mark.slow
@@ -37,23 +48,23 @@ def test_a_campaign_that_rolls_back_and_is_rewound(tmp_path):
         trainer.fit(9)
         trainer.set_params(jax.tree.map(lambda x: np.full_like(x, 1e30), trainer.get_params()))
         trainer.fit()
-    history = read_history(trainer.run_dir)
-    found, loss = history.summary(), history.series["learning/loss"]
+    page = Page(trainer.run_dir)
+    found, curve = page.summary, losses(trainer.run_dir)
 
-    [rollback] = history.events("rollback")
+    [rollback] = [event for event in found["events"] if event["event_type"] == "rollback"]
     assert found["redone_steps"] == rollback["from_step"] - rollback["step"] > 0
-    assert dict(zip(loss.steps, loss.values, strict=True)) == losses(trainer.run_dir)
-    assert (found["state"], found["step"]) == ("completed", 16) and np.isfinite(loss.values).all()
+    assert page.notes("Loss") == [f"step {step}: {loss:.4g}" for step, loss in curve.items()]
+    assert (found["state"], found["step"], found["diverged"]) == ("completed", 16, False)
     assert found["seconds"]["redone"] > 0 == found["seconds"]["down"]
-    assert history.phases == [("first", 0), ("second", 6)]
-    names, edges, shares = sources.shares(history)
-    assert names == ["web", "code"] and list(edges) == [1, 6, 11, 16]
-    np.testing.assert_allclose(shares[0], [1, 0.25, 0.25], atol=0.03)
-    gradients = layers.read_grid(history, layers.GRADIENTS)
-    assert gradients.values.shape == (2, 8) and np.isfinite(gradients.values).all()
+    first, second = {"name": "first", "after_step": 0}, {"name": "second", "after_step": 6}
+    assert found["phases"] == [first, second]
+    mixed = pytest.approx({"web": 0.25, "code": 0.75}, abs=0.03)
+    assert page.shares() == {6: {"web": 1}, 11: mixed, 16: mixed}
+    assert len(page.notes("Gradient norm")) == 8 and "not finite" not in page.source
 
     assert run_command(["rewind", trainer.run_dir, "--to", "4"]) == 0
-    history = read_history(trainer.run_dir)
-    assert (history.state, history.step, history.phases) == ("rewound", 4, [("first", 0)])
-    assert [save.step for save in history.checkpoints if save.state == "kept"][-1] == 4
-    assert b"rewound" in page.render(history)
+    page = Page(trainer.run_dir)
+    found = page.summary
+    assert (found["state"], found["step"], found["phases"]) == ("rewound", 4, [first])
+    assert [save["step"] for save in found["checkpoints"] if save["state"] == "kept"][-1] == 4
+    assert "rewound" in page.texts

@@ -1,3 +1,4 @@
+import re
 import signal
 import time
 
@@ -7,6 +8,7 @@ from durax.cli import sweep
 from durax.cli.main import run_command
 from durax.config import load_config_from_arguments
 from tests.helpers import losses, read_lines, start_durax, tiny_arguments
+from tests.trainers import tiny_trainer
 
 
 @pytest.mark.parametrize(
@@ -27,9 +29,11 @@ def test_only_commas_between_values_make_a_grid(setting, values):
     assert sweep.split_values(*setting.split("=", 1)) == values
 
 
-def test_each_combination_has_a_name_that_outlasts_changes_to_the_grid():
+def test_each_combination_has_a_name_that_outlasts_changes_to_the_grid(tmp_path, capsys):
     def names(*settings):
-        return [point.config.run_name for point in sweep.grid(["run_name=s", *settings])[1]]
+        place = f"base_output_directory={tmp_path}", "run_name=s"
+        assert run_command(["sweep", *place, *settings, "--dry-run"]) == 0
+        return re.findall(r"run_name=(\S+)", capsys.readouterr().out)
 
     first = names("steps=1,2", "adam_b1=0.8,0.9")
     assert first == [f"s-adam_b1-{b}-steps-{steps}" for steps in (1, 2) for b in (0.8, 0.9)]
@@ -43,6 +47,7 @@ def test_each_combination_has_a_name_that_outlasts_changes_to_the_grid():
         (["steps=5"], "several values"),
         (["steps=5,"], "empty value"),
         (["steps=5,many"], "steps=many"),
+        (["load_full_state_path=/no/such/run", "steps=5,6"], "/no/such/run"),
         (["run_name=a,b"], "can't be swept"),
         ([f"{key}=1,2,3,4,5,6,7,8,9,10,11" for key in "abcdefghijkl"], "more than 1,000 runs"),
     ],
@@ -88,6 +93,22 @@ def test_a_second_sweep_does_only_what_is_left(tmp_path, monkeypatch, capsys):
 
     assert run_command(["sweep", *settings, "steps=7", "--dry-run"]) == 0
     assert capsys.readouterr().out.count("durax train") == 3
+
+
+def test_a_run_is_left_alone_only_with_the_settings_that_ended_it(tmp_path, capsys):
+    def left(**settings):
+        arguments = tiny_arguments(tmp_path, eval_interval=2, adam_b1="0.9,0.8", **settings)
+        assert run_command(["sweep", *arguments, "--dry-run"]) == 0
+        return re.findall(r"adam_b1=(\S+)", capsys.readouterr().out)
+
+    settings = {"run_name": "default-adam_b1-0.9", "eval_interval": 2, "adam_b1": 0.9}
+    with tiny_trainer(tmp_path, target_eval_loss=100, **settings) as trainer:
+        assert trainer.fit().reason == "target_eval_loss"
+    assert left(target_eval_loss=100) == left(target_eval_loss=100, prompt="other") == ["0.8"]
+    assert left() == left(target_eval_loss=1) == ["0.9", "0.8"]
+    with tiny_trainer(tmp_path, **settings) as trainer:
+        assert trainer.fit().reason == "completed"
+    assert left() == ["0.8"]
 
 
 @pytest.mark.slow

@@ -1,13 +1,15 @@
 import argparse
 import json
 import os
+from collections.abc import Sequence
+from typing import Any
 
 from durax import storage
 from durax.config.config import absolute
 from durax.errors import InputError, RetryableError
-from durax.report import comparison_page, page
 from durax.report.comparison import compare
-from durax.report.history import read_history
+from durax.report.history import History
+from durax.report.pages import comparison_page, run_page
 
 
 def run(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
@@ -24,16 +26,22 @@ def run(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
         help="write here, and not RUN_DIR/report.html, or comparison.html beside the first run",
     )
     options = parser.parse_intermixed_args(arguments)
-    run_dirs = [absolute(run_dir) for run_dir in options.run_dirs]
+    summary = write_report([absolute(run_dir) for run_dir in options.run_dirs], options.out)
+    print(json.dumps(summary) if options.json else summary["report"])
+    return 0
+
+
+def write_report(run_dirs: Sequence[str], out: str | None) -> dict[str, Any]:
+    """Write the page. Returns its figures, with its path as `report`."""
     if len(run_dirs) == 1:
-        history = read_history(run_dirs[0])
+        history = History(run_dirs[0])
         folder, name = history.directory, "report.html"
-        content, summary = page.render(history), history.summary()
+        content, summary = run_page(history), history.summary()
     else:
         comparison = compare(run_dirs)
         folder, name = os.path.dirname(run_dirs[0]), "comparison.html"
-        content, summary = comparison_page.render(comparison), comparison.summary()
-    location = absolute(options.out or os.path.join(folder, name))
+        content, summary = comparison_page(comparison), comparison.summary()
+    location = absolute(out or os.path.join(folder, name))
     if os.path.isdir(location):
         location = os.path.join(location, name)
     try:
@@ -42,5 +50,4 @@ def run(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
         if storage.is_remote(location):
             raise
         raise InputError(f"{error}. Choose another place with --out.") from error
-    print(json.dumps(summary | {"report": location}) if options.json else location)
-    return 0
+    return summary | {"report": location}

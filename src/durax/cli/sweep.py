@@ -11,26 +11,29 @@ import shlex
 import signal
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from durax.cli import launch, report
 from durax.config import Config, default_values, load_config_from_arguments
 from durax.config.maxtext_keys import ALIASES
 from durax.errors import DuraxError, InputError, Preempted
-from durax.report.comparison import has_diverged, read_settings
-from durax.report.history import History, read_history
+from durax.report.history import History
+from durax.train.config_diff import changed_settings
+from durax.train.resolve import as_training_would_start, newest_manifest
 
 logger = logging.getLogger(__name__)
 
 MOST_RUNS = 1000
 _FINISHED = ("completed", "early_stopping", "target_eval_loss")
+# Unless the user sets them, training takes these from the tokenizer and the devices.
+_FOUND_AT_START = ("vocab_size", "batch_devices")
 _LONGEST_SUFFIX = 100
 _MIXTURE_KEYS = ("train_files", "eval_files")
 _WEIGHT = re.compile(r"\s*[0-9.]+(e-?[0-9]+)?\s*([;,]|$)")
 
 
-class Point(NamedTuple):
+class SweepRun(NamedTuple):
     arguments: list[str]  # of `durax train`
     config: Config
 
@@ -47,33 +50,49 @@ def run(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
     )
     parser.add_argument("--dry-run", action="store_true", help="print what is left; start nothing")
     options = parser.parse_intermixed_args(arguments)
-    (base_name, points), failures = grid(options.settings), {}
-    for number, point in enumerate(points, 1):
-        name, outcome = point.config.run.run_name, _outcome(point.config)
-        logger.info("Run %d of %d, %s: %s", number, len(points), name, outcome or "to do")
-        if outcome:
-            continue
-        if options.launch:
-            code = _submit([options.launch, *point.arguments, *["--dry-run"] * options.dry_run])
-        elif options.dry_run:
-            print(shlex.join(["durax", "train", *point.arguments]))
-            continue
-        else:
-            code = _train(point.arguments)
-        # That a rate is too high is a result of the sweep, and no failure of it.
-        if code and _outcome(point.config) != "diverged":
-            failures[name] = code
-    run_dirs = [point.config.run_dir for point in points]
-    if not options.dry_run and (started := [folder for folder in run_dirs if _history(folder)]):
+    base_name, runs = _grid(options.settings)
+    if not options.launch:  # a machine that only submits may not see the weights or the bucket
+        for each in runs:
+            resolve(each.config)  # what train would refuse is refused before the first run
+    failures = _do_what_is_left(runs, options.launch, options.dry_run)
+    started = [each.config.run_dir for each in runs if _history(each.config.run_dir)]
+    if started and not options.dry_run:
         page = os.path.join(os.path.dirname(started[0]), f"{base_name}-sweep.html")
-        report.run(argparse.ArgumentParser(), [*started, f"--out={page}"])
+        print(report.write_report(started, page)["report"])
     for name, code in failures.items():
         logger.error("%s ended with exit code %d. The same command tries it again.", name, code)
     return next(iter(failures.values()), 0)
 
 
-def grid(settings: list[str]) -> tuple[str, list[Point]]:
-    """The sweep's name and its runs. Each has its config checked before the first one starts."""
+def resolve(config: Config) -> Config:
+    return as_training_would_start(config, newest_manifest(config.run_dir))
+
+
+def _do_what_is_left(
+    runs: Sequence[SweepRun], launcher: str | None, dry_run: bool
+) -> dict[str, int]:
+    """Returns the exit code of each run that failed, by its name."""
+    failures = {}
+    for number, (arguments, config) in enumerate(runs, 1):
+        name, outcome = config.run.run_name, _outcome(config)
+        logger.info("Run %d of %d, %s: %s", number, len(runs), name, outcome or "to do")
+        if outcome:
+            continue
+        if launcher:
+            code = _submit([launcher, *arguments, *(["--dry-run"] if dry_run else [])])
+        elif dry_run:
+            print(shlex.join(["durax", "train", *arguments]))
+            continue
+        else:
+            code = _train(arguments)
+        # That a rate is too high is a result of the sweep, and no failure of it.
+        if code and _outcome(config) != "diverged":
+            failures[name] = code
+    return failures
+
+
+def _grid(settings: list[str]) -> tuple[str, list[SweepRun]]:
+    """The sweep's name and its runs."""
     fixed, varied = _divide(settings)
     if not varied:
         raise InputError("give a key several values to sweep, such as learning_rate=1e-3,3e-3")
@@ -83,13 +102,14 @@ def grid(settings: list[str]) -> tuple[str, list[Point]]:
     if len(combinations) > MOST_RUNS:
         raise InputError(f"this grid has more than {MOST_RUNS:,} runs, the most that a sweep takes")
     firsts = [f"{key}={values[0]}" for key, values in varied.items()]
-    base_name, points = load_config_from_arguments([*fixed, *firsts]).run.run_name, []
+    base_name = load_config_from_arguments([*fixed, *firsts]).run.run_name
     fixed = [setting for setting in fixed if not setting.startswith("run_name=")]
+    runs = []
     for values in combinations:
         own = [f"{key}={value}" for key, value in zip(varied, values, strict=True)]
         arguments = [*fixed, *own, f"run_name={base_name}-{_suffix(own)}"]
-        points.append(Point(arguments, load_config_from_arguments(arguments)))
-    return base_name, points
+        runs.append(SweepRun(arguments, load_config_from_arguments(arguments)))
+    return base_name, runs
 
 
 def _divide(settings: list[str]) -> tuple[list[str], dict[str, list[str]]]:
@@ -138,22 +158,28 @@ def _suffix(settings: list[str]) -> str:
 
 def _history(run_dir: str) -> History | None:
     try:
-        return read_history(run_dir)
+        return History(run_dir)
     except InputError:  # not begun; or if it can't be read, training will say why
         return None
 
 
 def _outcome(config: Config) -> str | None:
-    """How the run has ended for good with these settings; None if there is something to do."""
-    if not (history := _history(config.run_dir)):
+    """How training last ended with these very settings: "finished", "diverged" or else None.
+
+    With any other settings, only `durax train` can tell whether there is something left to do.
+    """
+    history = _history(config.run_dir)
+    if not history or not (history.has_diverged or history.state in _FINISHED):
         return None
-    earlier, asked = read_settings(config.run_dir), config.portable().values()
-    chosen = [key for key in asked if not config.is_default(key)]
-    if any(earlier.get(key) != asked[key] for key in chosen):
+    # config.yml takes up a change only with the next checkpoint.
+    settings = dict(history.settings)
+    for event in history.events("config_change"):
+        if event["time"] >= history.attempts[-1].started:
+            settings |= {key: change["new"] for key, change in event["changes"].items()}
+    changed = changed_settings(settings, resolve(config), None, 0)
+    if any(key not in _FOUND_AT_START or not config.is_default(key) for key in changed):
         return None
-    if has_diverged(history):
-        return "diverged"
-    return "finished" if history.state in _FINISHED else None
+    return "diverged" if history.has_diverged else "finished"
 
 
 def _submit(arguments: list[str]) -> int:

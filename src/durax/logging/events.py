@@ -101,7 +101,7 @@ class StandardLog:
 
 def read_events(run_dir: str) -> list[dict[str, Any]]:
     location = os.path.join(run_dir, EVENTS_FILE)
-    events = read_json_lines(location)
+    events = plain(read_json_lines(location))  # older logs may hold passwords
     for event in events:
         if (version := event.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
             raise InputError(

@@ -13,6 +13,7 @@ from typing import Any, BinaryIO
 from durax import storage
 from durax.logging.background import BackgroundQueue
 from durax.logging.cloud_object import CloudObject
+from durax.redaction import without_passwords
 from durax.storage.mounts import store_open_file
 
 logger = logging.getLogger(__name__)
@@ -73,16 +74,18 @@ def to_json(record: Mapping[str, Any]) -> str:
 
 
 def plain(value: Any) -> Any:
-    """The value in JSON's own types, with null for a non-finite number."""
+    """The value in JSON's own types, with null for a non-finite number, and no URI's password."""
     if isinstance(value, float):
         return value if math.isfinite(value) else None
-    if value is None or isinstance(value, str | int):
+    if value is None or isinstance(value, int):
         return value
+    if isinstance(value, str):
+        return without_passwords(value)
     if isinstance(value, Mapping):
         return {str(key): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
-    return plain(value.tolist()) if hasattr(value, "tolist") else str(value)
+    return plain(value.tolist() if hasattr(value, "tolist") else str(value))
 
 
 def read_json_lines(location: str) -> list[dict[str, Any]]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from durax.plan.campaign import CampaignPlan
 from durax.plan.plan import Plan
 from durax.plan.search import Trial
-from durax.report.markup import duration
+from durax.report.formatting import duration
 
 _LEAST_TRAFFIC_SHOWN = 5e6  # bytes
 

@@ -1,1 +1,1 @@
-"""A run's story, from its events.jsonl and metrics.jsonl: as one page, and as JSON."""
+"""What a run's logs say of it: as one HTML page, and as JSON."""

@@ -1,139 +1,128 @@
 """Several runs side by side: the settings that differ, and a ranking by `monitor_metric`."""
 
+import collections
 import dataclasses
 import itertools
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-import yaml
-
-from durax import storage
-from durax.config import stored
 from durax.errors import InputError
 from durax.logging.json_lines import plain
-from durax.report import metrics
-from durax.report.history import History, NoRun, read_history
-from durax.report.metrics import EMPTY
+from durax.report.history import History, NoRun, keys_that_void_scores, read_settings
+from durax.report.series import EVAL_LOSS, LOSS
 
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 # These say where a run is, which the page shows anyway.
 _PLACE_KEYS = ("run_name", "base_output_directory", "config_version")
+# Within a run, a digest tells whether the held-out data has changed. Between runs, these do.
+_HELD_OUT_KEYS = ("eval_files", "hf_path", "hf_name", "hf_data_dir", "hf_eval_split")
+_TOKENIZER_KEYS = ("tokenizer_path", "add_bos", "add_eos")
 
 
-@dataclasses.dataclass(frozen=True)
-class Run:
+@dataclasses.dataclass
+class ComparedRun:
     label: str
     history: History
-    settings: dict[str, Any]  # empty if the folder has no config.yml
+    last: float
+    best: float
+    # Runs are ranked together only if these are equal. Settings that all runs share are left out.
+    scored_with: dict[str, Any]
+    rank: int | None = None  # None without a score, or if the run has diverged
 
 
 @dataclasses.dataclass(frozen=True)
 class Comparison:
-    runs: list[Run]  # the best first
+    runs: list[ComparedRun]  # in the order of the ranking
     metric: str
     mode: str
 
     def differences(self) -> dict[str, list[Any]]:
         """For each key that differs, every run's value; None for a run without a config."""
-        known = [run.settings for run in self.runs if run.settings]
-        keys = dict.fromkeys(key for settings in known for key in settings)
-        return {
-            key: [run.settings.get(key) for run in self.runs]
-            for key in keys
-            if key not in _PLACE_KEYS and any(s.get(key) != known[0].get(key) for s in known)
-        }
-
-    def last(self, run: Run) -> float:
-        values = run.history.series.get(self.metric, EMPTY).values
-        return float(values[-1]) if len(values) else math.nan
-
-    def best(self, run: Run) -> float:
-        values = run.history.series.get(self.metric, EMPTY).values
-        choose = min if self.mode == "min" else max
-        return choose(values[np.isfinite(values)].tolist(), default=math.nan)
+        settings = [run.history.settings for run in self.runs]
+        keys = dict.fromkeys(key for own in settings for key in own if key not in _PLACE_KEYS)
+        return {key: [own.get(key) for own in settings] for key in _differing(keys, settings)}
 
     def summary(self) -> dict[str, Any]:
-        runs = [
-            {"label": run.label, "last": self.last(run), "best": self.best(run)}
-            | run.history.summary()
-            for run in self.runs
-        ]
+        own_fields = ("label", "rank", "scored_with", "last", "best")
         summary = {
             "format_version": FORMAT_VERSION,
             "monitor_metric": self.metric,
             "monitor_mode": self.mode,
-            "runs": runs,
+            "runs": [
+                {field: getattr(run, field) for field in own_fields} | run.history.summary()
+                for run in self.runs
+            ],
             "differences": self.differences(),
         }
         return plain(summary)
 
 
 def compare(run_dirs: Sequence[str]) -> Comparison:
-    settings = {run_dir: read_settings(run_dir) for run_dir in run_dirs}
-    monitors = [(s["monitor_metric"], s["monitor_mode"]) for s in settings.values() if s]
-    metric, mode = monitors[0] if monitors else (metrics.EVAL_LOSS, "min")
-    if len(set(monitors)) > 1:
-        logger.warning("the runs monitor different metrics. Ranking by the first's, %s", metric)
+    """By the first run's `monitor_metric`, or by the training loss if no run has measured that."""
+    first = next(filter(None, map(read_settings, run_dirs)), {})
+    metric, mode = first.get("monitor_metric", EVAL_LOSS), first.get("monitor_mode", "min")
     histories = []
-    for run_dir in settings:
+    for run_dir in dict.fromkeys(run_dirs):
         try:
-            histories.append(read_history(run_dir, also=metric))
+            histories.append(History(run_dir, also=metric))
         except NoRun:  # `runs/*` also matches the token cache, and this very page
-            logger.warning("left out %s, which holds no run", run_dir)
+            logger.info("left out %s, which holds no run", run_dir)
     if not histories:
         raise InputError(f"none of these holds a run: {', '.join(run_dirs)}")
     if not any(metric in history.series for history in histories):
-        logger.warning("no run has measured %s. Ranking by %s", metric, metrics.LOSS)
-        metric, mode = metrics.LOSS, "min"
+        metric, mode = LOSS, "min"
 
-    runs = [
-        Run(label, history, settings[history.directory])
-        for label, history in zip(_labels(histories), histories, strict=True)
-    ]
-    unranked, sign = Comparison(runs, metric, mode), 1 if mode == "min" else -1
-
-    def rank(run: Run) -> tuple[bool, float]:
-        # A score from before the run diverged says nothing of its last weights.
-        value = unranked.last(run)
-        return has_diverged(run.history), sign * value if math.isfinite(value) else math.inf
-
-    return Comparison(sorted(runs, key=rank), metric, mode)
+    settings = [history.phase_settings()[-1] for history in histories]
+    keys = _differing(_keys_that_define(metric), settings)
+    choose_best = min if mode == "min" else max
+    runs = []
+    for label, history, own in zip(_labels(histories), histories, settings, strict=True):
+        scores = history.comparable_scores(metric)
+        best = choose_best(scores.finite().values, default=math.nan)
+        scored_with = {key: own.get(key) for key in keys}
+        runs.append(ComparedRun(label, history, scores.last(), best, scored_with))
+    return Comparison(_ranked(runs, mode), metric, mode)
 
 
-def read_settings(run_dir: str) -> dict[str, Any]:
-    """What the run's config.yml holds, with defaults for keys that are newer than the run."""
-    file = storage.path(f"{run_dir}/config.yml")
-    with storage.retryable(f"read {file}"):
-        if not file.exists():
-            return {}
-        content = file.read_bytes()
-    try:
-        values = yaml.safe_load(content)
-    except yaml.YAMLError:
-        values = None
-    if not isinstance(values, dict):
-        raise InputError(f"{file} is not the YAML file of settings that the run wrote.")
-    return plain(stored(values))
+def _ranked(runs: Sequence[ComparedRun], mode: str) -> list[ComparedRun]:
+    """Group by group, the best first. Then the runs without a score, and last the diverged."""
+    groups: dict[str, list[ComparedRun]] = collections.defaultdict(list)
+    for run in runs:
+        # A score from before a run diverged says nothing of its last weights.
+        if math.isfinite(run.last) and not run.history.has_diverged:
+            groups[repr(run.scored_with)].append(run)
+    ranked = []
+    for group in groups.values():
+        group.sort(key=lambda run: run.last, reverse=mode == "max")
+        for rank, run in enumerate(group, 1):
+            run.rank = rank
+        ranked += group
+    unranked = [run for run in runs if run.rank is None]
+    return ranked + sorted(unranked, key=lambda run: run.history.has_diverged)
 
 
-def has_diverged(history: History) -> bool:
-    """Whether it failed on a step whose loss or gradient was not finite."""
-    lasts = [
-        history.series.get(name, EMPTY).values[-1:] for name in (metrics.LOSS, metrics.GRAD_NORM)
-    ]
-    return history.state == "error" and not np.isfinite(np.concatenate(lasts)).all()
+def _keys_that_define(metric: str) -> list[str]:
+    keys = [*keys_that_void_scores(metric), *_HELD_OUT_KEYS]
+    if metric.endswith(("loss", "perplexity")):
+        return keys
+    # Bits per byte and accuracies are not per token, and exist to compare tokenizers by.
+    return [key for key in keys if key not in _TOKENIZER_KEYS]
+
+
+def _differing(keys: Iterable[str], settings: Sequence[Mapping[str, Any]]) -> list[str]:
+    known = [own for own in settings if own]
+    return [key for key in keys if any(own.get(key) != known[0].get(key) for own in known)]
 
 
 def _labels(histories: Sequence[History]) -> list[str]:
     """The runs' names, or if some are equal, their folders from where those part."""
-    names, folders = [h.name for h in histories], [h.directory for h in histories]
+    names = [history.name for history in histories]
     if len(set(names)) == len(names):
         return names
-    parts = [folder.split("/") for folder in folders]
+    parts = [history.directory.split("/") for history in histories]
     shared = next(n for n, own in enumerate(itertools.zip_longest(*parts)) if len(set(own)) > 1)
     return ["/".join(own[shared:]) or own[-1] for own in parts]

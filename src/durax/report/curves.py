@@ -1,156 +1,242 @@
-"""Metrics against the step."""
+"""Metrics as curves: one run's against the step, and several runs' over one another."""
 
-from collections.abc import Iterable
+import itertools
+import math
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
-from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from durax.report import metrics
+from durax.report.comparison import Comparison
+from durax.report.formatting import count, measurement, quantity, shorten, step_range
 from durax.report.history import History
-from durax.report.markup import count, quantity, shorten, tag
-from durax.report.metrics import EMPTY, Series
-from durax.report.plot import COLUMNS, Axis, Plot, legend, linear_axis, logarithmic_axis
+from durax.report.plot import (
+    COLOURS,
+    MOST_POINTS,
+    Axis,
+    Plot,
+    colour,
+    linear_axis,
+    range_axis,
+    time_axis,
+)
+from durax.report.series import (
+    EVAL_LOSS,
+    GRAD_NORM,
+    LOSS,
+    MFU,
+    RATE,
+    SOURCE_TOKENS,
+    THROUGHPUT,
+    Bins,
+    Series,
+)
+from durax.report.timeline import RunClock
 
 _TITLES = {
-    metrics.RATE: "Learning rate",
-    metrics.THROUGHPUT: "Throughput, tokens/s/device",
-    metrics.GRAD_NORM: "Raw gradient norm",
-    metrics.MFU: "Model FLOPs utilization",
+    EVAL_LOSS: "Evaluation loss",
+    LOSS: "Training loss",
+    RATE: "Learning rate",
+    THROUGHPUT: "Throughput, tokens/s/device",
+    GRAD_NORM: "Raw gradient norm",
+    MFU: "Model FLOPs utilization",
 }
-_SPEEDS = (metrics.THROUGHPUT, metrics.MFU)
+_SPEEDS = (THROUGHPUT, MFU)
 _NO_CURVE = ("/avg_perplexity", "/total_weights", "/truncated_items")
-_EMA_LOSS = "eval/ema/avg_loss"
-MOST_EVALUATION_CURVES = 12
-_MARKS = {"rewind": "rewind", "rollback": "rollback", "config_change": "settings changed"}
+_MOST_OTHER_SCORES = 12
+_MOST_OVERLAY_NOTES = 40
+# With few rows a step, narrower bins would show how the rows were dealt, and not the mixture.
+_FEWEST_STEPS_A_SHARE = 5
 
 
-class Columns(NamedTuple):
-    """Neighbouring steps taken together. The extremes stay, so that no spike is averaged away."""
-
-    first_steps: np.ndarray
-    last_steps: np.ndarray
-    means: np.ndarray
-    lows: np.ndarray
-    highs: np.ndarray
+def run_curves(history: History) -> list[Plot]:
+    plots = [_curve(history, "Loss", train=LOSS, eval=EVAL_LOSS)]
+    plots += [_curve(history, _TITLES[n], train=n) for n in (RATE, THROUGHPUT, GRAD_NORM, MFU)]
+    plots += [_curve(history, name, eval=name) for name in _other_scores(history.series)]
+    return [plot for plot in (*plots, _source_shares(history)) if plot]
 
 
-def in_columns(series: Series, most: int, is_speed: bool = False) -> Columns:
-    size = len(series.steps)
-    starts = np.arange(0, size, -(-size // most))
-    finite = np.isfinite(series.values)
-    values = np.where(finite, series.values, np.nan)
-    # Steps are equal work, so their speed together is the harmonic mean.
-    power = -1 if is_speed else 1
-    with np.errstate(invalid="ignore", divide="ignore"):
-        sums = np.add.reduceat(np.where(finite, values**power, 0), starts)
-        means = (sums / np.add.reduceat(finite.astype(int), starts)) ** power
-    ends = np.append(starts[1:], size) - 1
-    extremes = (extreme.reduceat(values, starts) for extreme in (np.fmin, np.fmax))
-    return Columns(series.steps[starts], series.steps[ends], means, *extremes)
-
-
-def figures(history: History) -> list[Element | None]:
-    scores = other_scores(history.series)
-    return [
-        _figure(history, "Loss", train=metrics.LOSS, eval=metrics.EVAL_LOSS),
-        *(_figure(history, title, train=name) for name, title in _TITLES.items()),
-        *(_figure(history, shorten(name), eval=name) for name in scores),
-    ]
-
-
-def other_scores(names: Iterable[str]) -> list[str]:
+def _other_scores(names: Iterable[str]) -> list[str]:
     """The evaluation metrics that get a curve of their own, the most telling kinds first."""
     scores = [name for name in names if name.startswith("eval/") and not name.endswith(_NO_CURVE)]
-    scores = [name for name in scores if name != metrics.EVAL_LOSS]
-    domains = [name for name in scores if name.endswith("/avg_loss") and name != _EMA_LOSS]
+    scores = [name for name in scores if name != EVAL_LOSS]
+    domains = [n for n in scores if n.endswith("/avg_loss") and n != "eval/ema/avg_loss"]
     if len(domains) == 1:  # a lone domain is the whole set again
-        scores = [
-            name for name in scores if not name.startswith(domains[0].rpartition("/")[0] + "/")
-        ]
+        scores = [n for n in scores if not n.startswith(domains[0].removesuffix("avg_loss"))]
     scores.sort(key=lambda name: name.count("/") > 1 and name.endswith("/bits_per_byte"))
-    return scores[:MOST_EVALUATION_CURVES]
+    return scores[:_MOST_OTHER_SCORES]
 
 
-def step_axis(history: History, steps: np.ndarray, is_wide: bool) -> Axis:
+def _curve(history: History, title: str, **names: str) -> Plot | None:
+    """`names` are the metrics to draw, by the kind of line."""
+    found = {kind: history.metric(name) for kind, name in names.items()}
+    if not (lines := {kind: series for kind, series in found.items() if len(series.steps)}):
+        return None
+    metric, everything = names.get("train"), Series(*np.concatenate([*lines.values()], axis=1))
+    is_wide = metric == LOSS
+    x = _step_axis(history, everything.steps, is_wide)
+    plot = Plot(title, x, _value_axis(metric, everything.finite(), x), "wide" if is_wide else "")
+    labels = {"train": "training", "eval": "evaluation"} if len(lines) > 1 else {}
+    plot.legend |= labels
+
+    restarts = [a.first_step for a in history.restarted_attempts() if a.first_step is not None]
+    plot.rules("restart", restarts, "restart" if is_wide else "")
+    _mark_phases(plot, history, with_names=is_wide)
+    for kind, label, events in (
+        ("rewind", "rewind", history.events("rewind")),
+        ("rollback", "rollback", history.events("rollback")),
+        ("config_change", "settings changed", history.config_changes()),
+    ):
+        steps = [event["step"] for event in events if event["step"] <= x.high]
+        plot.rules(kind, steps, label if is_wide else "")
+    for kind, series in lines.items():
+        bins = series.binned(MOST_POINTS if is_wide else MOST_POINTS // 3, metric in _SPEEDS)
+        _draw_bins(plot, kind, bins, labels.get(kind, ""))
+        plot.rules("bad", series.steps[~np.isfinite(series.values)], "not finite")
+    return plot
+
+
+def _step_axis(history: History, steps: np.ndarray, is_wide: bool) -> Axis:
     starts = [a.first_step for a in history.attempts if a.first_step is not None]
     first, last = min([steps.min(), *starts]), max(steps.max(), history.step)
     return linear_axis(first, last, 10 if is_wide else 5, smallest=1)
 
 
-def draw_phases(plot: Plot, history: History, with_names: bool) -> None:
-    steps = [phase.after_step for phase in history.phases]
-    if steps:
-        plot.rules("phase", steps)
-    if steps and with_names:
-        plot.names(steps, [shorten(phase.name) for phase in history.phases])
-
-
-def _figure(history: History, title: str, **names: str) -> Element | None:
-    """`names` are the metrics to draw, by the kind of line."""
-    found = {kind: history.series.get(name, EMPTY) for kind, name in names.items()}
-    if not (curves := {kind: series for kind, series in found.items() if len(series.steps)}):
-        return None
-    metric = names.get("train")
-    is_wide = metric == metrics.LOSS
-    x = step_axis(history, np.concatenate([series.steps for series in curves.values()]), is_wide)
-    y = _value_axis(metric, list(curves.values()), x.low + 0.02 * (x.high - x.low))
-    plot = Plot(x, y, f"{title} against the step")
-
-    labels = {"train": "training", "eval": "evaluation"} if len(curves) > 1 else {}
-    keys = dict(labels)
-    if restarts := [a.first_step for a in history.restarts() if a.first_step is not None]:
-        plot.rules("restart", restarts)
-        keys |= {"restart": "restart"} if is_wide else {}
-    draw_phases(plot, history, with_names=is_wide)
-    for kind, name in _MARKS.items():
-        events = history.standing_changes() if kind == "config_change" else history.events(kind)
-        if steps := [event["step"] for event in events if event["step"] <= x.high]:
-            plot.rules(kind, steps)
-            keys |= {kind: name} if is_wide else {}
-    for kind, series in curves.items():
-        columns = in_columns(series, COLUMNS if is_wide else COLUMNS // 3, metric in _SPEEDS)
-        _draw(plot, kind, columns, labels.get(kind, ""))
-        if len(broken := series.steps[~np.isfinite(series.values)]):
-            plot.rules("bad", broken)
-            keys["bad"] = "not finite"
-    scale = tag("small", " log scale") if y.is_logarithmic else None
-    caption = tag("figcaption", tag("b", title, scale), legend(**keys))
-    return tag("figure.wide" if is_wide else "figure", caption, plot.finish())
-
-
-def _draw(plot: Plot, kind: str, columns: Columns, label: str) -> None:
-    middles = (columns.first_steps + columns.last_steps) / 2
-    if (columns.lows < columns.highs).any():
-        plot.band(kind, middles, columns.lows, columns.highs)
-    plot.line(kind, middles, columns.means)
-    if len(middles) <= (60 if kind == "eval" else 1):
-        plot.dots(kind, middles, columns.means)
-    for middle, first, last, mean, low, high in zip(middles, *columns, strict=True):
-        where = f"step {count(first)}" if first == last else f"steps {count(first)}-{count(last)}"
-        value = "not finite" if np.isnan(mean) else quantity(mean)
-        spread = f" ({quantity(low)} to {quantity(high)})" if low < high else ""
-        plot.note(middle, mean, f"{where}: {f'{label} {value}'.strip()}{spread}")
-
-
-def _value_axis(metric: str | None, curves: list[Series], settled_from: float) -> Axis:
-    steps, _, values = np.concatenate(curves, axis=1)
-    steps, values = steps[np.isfinite(values)], values[np.isfinite(values)]
+def _value_axis(metric: str | None, series: Series, x: Axis) -> Axis:
+    steps, _, values = series
     if not len(values):
         return linear_axis(0, 1)
-    low, high = float(values.min()), float(values.max())
-    if metric == metrics.RATE:
-        return linear_axis(0, high * 1.08, 5)
+    if metric == RATE:
+        return linear_axis(0, values.max() * 1.08, 5)
     if metric in _SPEEDS:  # a step that the host reads late makes the next one look instant
-        return linear_axis(0, float(np.quantile(values, 0.95)) * 1.2, 5)
-    # The plunge of the first few steps may leave the plot, or it would flatten all the rest.
-    if len(values) > 100 and (steps >= settled_from).any():
-        high = float(values[steps >= settled_from].max())
+        return linear_axis(0, np.quantile(values, 0.95) * 1.2, 5)
+    # The plunge of the first 2% may leave the plot, or it would flatten all the rest.
+    settled = values[steps >= x.low + 0.02 * (x.high - x.low)]
+    shown = settled if len(values) > 100 and len(settled) else values
+    return range_axis(values.min(), shown.max())
+
+
+def _mark_phases(plot: Plot, history: History, with_names: bool) -> None:
+    steps = [phase.after_step for phase in history.phases]
+    plot.rules("phase", steps)
+    if with_names:
+        plot.head(steps, [phase.name for phase in history.phases])
+
+
+def _draw_bins(plot: Plot, kind: str, bins: Bins, label: str) -> None:
+    middles = (bins.first_steps + bins.last_steps) / 2
+    if (bins.lows < bins.highs).any():
+        plot.band(kind, middles, bins.lows, bins.highs)
+    plot.line(kind, middles, bins.means)
+    if len(middles) <= (60 if kind == "eval" else 1):
+        plot.dots(kind, middles, bins.means)
+    for middle, first, last, mean, low, high in zip(middles, *bins, strict=True):
+        value = f"{label} {measurement(mean)}".strip()
+        spread = f" ({quantity(low)} to {quantity(high)})" if low < high else ""
+        plot.note(middle, mean, f"{step_range(first, last)}: {value}{spread}")
+
+
+def _source_shares(history: History) -> Plot | None:
+    sources = {
+        shorten(match[1]): series.finite()
+        for name, series in history.series.items()
+        if (match := SOURCE_TOKENS.fullmatch(name)) and len(series.finite().steps)
+    }
+    steps = np.unique(np.concatenate([[], *(series.steps for series in sources.values())]))
+    if len(sources) < 2 or len(steps) < 2:
+        return None
+    width = max(math.ceil(len(steps) / (MOST_POINTS // 4)), _FEWEST_STEPS_A_SHARE)
+    # A phase begins a bin, so that the change of mixture is drawn where it was.
+    phases = [phase.after_step for phase in history.phases if steps[0] < phase.after_step]
+    edges = np.unique([*steps[::width], *phases, steps[-1]])
+    tokens = np.maximum(np.diff([series.total_at(edges) for series in sources.values()]), 0)
+    shares = tokens / np.maximum(tokens.sum(axis=0), 1)
+    bands = sorted(zip(sources, shares, strict=True), key=lambda band: -band[1].sum())
+    if rest := bands[len(COLOURS) :]:
+        bands[len(COLOURS) :] = [(f"{len(rest)} more", sum(share for _, share in rest))]
+
+    y = Axis(0, 1, [0, 0.25, 0.5, 0.75, 1], "{:.0%}".format)
+    plot = Plot("Share of the tokens", _step_axis(history, edges, is_wide=True), y, "wide sources")
+    corners, floor = edges.repeat(2)[1:-1], np.zeros(len(edges) - 1)
+    for place, (name, share) in enumerate(bands):
+        plot.band(colour(place), corners, floor.repeat(2), (floor + share).repeat(2))
+        plot.legend[colour(place)] = name
+        floor = floor + share
+    for index, (before, last) in enumerate(itertools.pairwise(edges)):
+        lines = [f"{name} {share[index]:.1%}" for name, share in bands if share[index]]
+        plot.note((before + last) / 2, 1, "\n".join([step_range(before + 1, last), *lines]))
+    _mark_phases(plot, history, with_names=True)
+    return plot
+
+
+class _OverlaidLine(NamedTuple):
+    kind: str
+    label: str
+    xs: np.ndarray
+    steps: np.ndarray
+    values: np.ndarray
+
+
+def overlays(comparison: Comparison, measure: str) -> list[Plot]:
+    """A plot for each metric, against "steps", "tokens" or "time"."""
+    measured = dict.fromkeys(name for run in comparison.runs for name in run.history.series)
+    names = [comparison.metric, EVAL_LOSS, LOSS, RATE, GRAD_NORM, *_other_scores(measured)]
+    plots = [_overlay(comparison, name, measure) for name in dict.fromkeys(names)]
+    return [plot for plot in plots if plot]
+
+
+def _overlay(comparison: Comparison, name: str, measure: str) -> Plot | None:
+    is_wide, lines = name == comparison.metric, []
+    for place, run in enumerate(comparison.runs):
+        series = run.history.metric(name)
+        xs = _progress(run.history, series, measure)
+        if (known := np.isfinite(xs)).any():
+            bins = series.where(known).binned(MOST_POINTS // (2 if is_wide else 4))
+            steps = (bins.first_steps + bins.last_steps) / 2
+            xs = np.interp(steps, series.steps[known], xs[known])
+            lines.append(_OverlaidLine(colour(place), shorten(run.label), xs, steps, bins.means))
+    if not lines:
+        return None
+    end, ticks = max(line.xs[-1] for line in lines), 10 if is_wide else 5
+    x = time_axis(end, ticks - 2) if measure == "time" else linear_axis(0, end, ticks, smallest=1)
+    plot = Plot(_TITLES.get(name, name), x, _shared_axis(name, lines), "wide" if is_wide else "")
+    for line in reversed(lines):  # the best ends up on top
+        plot.line(line.kind, line.xs, line.values)
+        if len(line.xs) <= 20:
+            plot.dots(line.kind, line.xs, line.values)
+
+    noted = [line for line in lines if line.kind != "rest"] or lines[:1]
+    places = np.unique(np.concatenate([line.xs for line in noted]))
+    for at in places[:: -math.ceil(len(places) / _MOST_OVERLAY_NOTES)]:
+        for line in noted:
+            if at <= line.xs[-1]:
+                nearest = np.abs(line.xs - at).argmin()
+                value, step = line.values[nearest], count(line.steps[nearest])
+                plot.note(at, value, f"{line.label}: {measurement(value)} at step {step}")
+    return plot
+
+
+def _progress(history: History, series: Series, measure: str) -> np.ndarray:
+    """How far the run had come at each of the series' steps."""
+    if measure == "steps":
+        return series.steps
+    if measure == "tokens":
+        return history.tokens_at(series.steps)
+    if history.intervals:
+        return RunClock(history.intervals).elapsed(series.times)
+    return series.times - np.fmin.reduce(history.all_losses.times, initial=np.inf)
+
+
+def _shared_axis(name: str, lines: Sequence[_OverlaidLine]) -> Axis:
+    """Neither the first steps' plunge nor a run that blew up may flatten the other curves."""
+    finite = [line.values[np.isfinite(line.values)] for line in lines]
+    if not (finite := [values for values in finite if len(values)]):
+        return linear_axis(0, 1)
+    low, high = min(map(np.min, finite)), max(map(np.max, finite))
+    if name == RATE:
+        return linear_axis(0, 1.08 * high, 5)
+    if name.endswith(("loss", "grad_norm", "bits_per_byte")):
+        highs = sorted(values[len(values) // 20 :].max() for values in finite)
+        usual = highs[(len(highs) - 1) // 2]
+        high = max(each for each in highs if each <= usual + max(usual - low, abs(usual) / 2))
     return range_axis(low, high)
-
-
-def range_axis(low: float, high: float) -> Axis:
-    if low > 0 and high > 20 * low:
-        return logarithmic_axis(low / 1.2, high * 1.2)
-    margin = 0.06 * ((high - low) or abs(high) or 1)
-    return linear_axis(low - margin, high + margin)

@@ -1,75 +1,122 @@
-"""Reads a run folder, and works out what lasted and where the time went."""
+"""What happened to a run, read from its events.jsonl, metrics.jsonl and config.yml."""
 
 import dataclasses
 import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import yaml
 
 from durax import storage
+from durax.config import stored
 from durax.errors import InputError
 from durax.logging import iterate_json_lines, read_events
 from durax.logging.events import EVENTS_FILE
 from durax.logging.json_lines import plain
-from durax.report import metrics, wall_time
-from durax.report.account import account, find_starts
-from durax.report.attempts import (
-    GOING_BACK,
-    INTERRUPTIONS,
-    UNFINISHED,
-    Attempt,
-    Checkpoint,
-    Event,
-    find_attempts,
-    find_checkpoints,
+from durax.report import goodput
+from durax.report.goodput import GOING_BACK, Attempt, Event
+from durax.report.series import (
+    EMPTY,
+    EVAL_SECONDS,
+    LAYER_METRIC,
+    LOSS,
+    TARGETS,
+    TOKENS,
+    Series,
+    collect_series,
 )
-from durax.report.metrics import EMPTY, Series
+from durax.train.config_diff import EVALUATION_KEYS
 
 FORMAT_VERSION = 1
-REWOUND = "rewound"
-_NOTABLE = (
-    "preemption", "corrupt", "save_failed", "local_failed", "upload", "upload_failed",
-    "config_change", "rewind", "rollback", "stall", "replay_mismatch",
-)  # fmt: skip
+# Every other type of event is notable, and gets a row on the page.
+_ROUTINE_EVENTS = "run_start compile phase save commit local_commit delete restore run_end".split()
+
+
+def keys_that_void_scores(metric: str) -> list[str]:
+    keys = [key for key in EVALUATION_KEYS if key != "eval_files"]  # they may only have moved
+    return keys if metric.startswith("eval/") else [*keys, "train_files"]
 
 
 class NoRun(InputError):
     """The folder or file is there, and holds no run."""
 
 
-class Phase(NamedTuple):
+class PhaseStart(NamedTuple):
     name: str
     after_step: int
 
 
 @dataclasses.dataclass
-class History:
-    name: str
-    directory: str
-    total_steps: int | None
-    attempts: list[Attempt]
-    checkpoints: list[Checkpoint]
-    notable_events: list[Event]
-    series: dict[str, Series]  # without what was undone; one value a step, in order
-    steps_taken: Series  # the loss of every step that any attempt took
-    spans: list[wall_time.Span]
+class LoggedSave:
     step: int
-    phases: list[Phase]
+    time: float
+    state: str = "unfinished"  # or kept, deleted, replaced, set_aside, corrupt, failed
+    reasons: list[str] = dataclasses.field(default_factory=list)
+    bytes: float | None = None
+    blocked_seconds: float | None = None
+    seconds: float | None = None
+
+
+class History:
+    def __init__(self, run_dir: str, also: str = "") -> None:
+        """`also` names a metric to read besides those that the page draws."""
+        events = read_events(run_dir)
+        logged = collect_series(iterate_json_lines(f"{run_dir}/metrics.jsonl"), also)
+        if not events and not logged:
+            raise _why_no_run(run_dir)
+        self.directory, self._events = run_dir, events
+        self.name = str(events[-1].get("job_name", "") if events else "")
+        self.name = self.name or os.path.basename(run_dir)
+        self.settings = read_settings(run_dir)
+        self.notable_events = [e for e in events if e["event_type"] not in _ROUTINE_EVENTS]
+        self.checkpoints = _find_saves(events)
+        self.attempts = goodput.find_attempts(events)
+        self.all_losses = logged.get(LOSS, EMPTY)  # of undone steps too
+        self.intervals = goodput.account_for_time(
+            self.attempts, events, self.all_losses, logged.get(EVAL_SECONDS, EMPTY)
+        )
+        restarts = goodput.Restarts(self.attempts, events)
+        self.series = {
+            name: series.where(restarts.lasted(series)).last_of_each_step()
+            for name, series in logged.items()
+        }
+        went_on_from = restarts.steps[np.isfinite(restarts.steps)]
+        self.step = int(max([0, *went_on_from[-1:], *self.metric(LOSS).steps[-1:]]))
+        self.phases = _find_phases(self.events("phase"), self.step)
+
+    def metric(self, name: str) -> Series:
+        """One value a step, in order, without the steps that were undone."""
+        return self.series.get(name, EMPTY)
+
+    def events(self, *kinds: str) -> list[Event]:
+        return [event for event in self._events if event["event_type"] in kinds]
 
     @property
     def state(self) -> str:
         if not self.attempts:
-            return UNFINISHED
+            return goodput.UNFINISHED
         is_rewound = any(e["time"] > self.attempts[-1].started for e in self.events("rewind"))
-        return REWOUND if is_rewound else self.attempts[-1].reason
+        return "rewound" if is_rewound else self.attempts[-1].reason
 
-    def events(self, *kinds: str) -> list[Event]:
-        return [event for event in self.notable_events if event["event_type"] in kinds]
+    @property
+    def has_diverged(self) -> bool:
+        """Whether training gave the run up. A later start that failed changes nothing."""
+        for event in reversed(self.events("run_start", "run_end", "rewind")):
+            if event["event_type"] != "run_end":
+                return False
+            # Older logs say so only in the message.
+            if event.get("diverged") or str(event.get("error")).startswith("the run has diverged"):
+                return True
+        return False
 
-    def standing_changes(self) -> list[Event]:
-        """The changes of settings, each at the step from which it holds after any going back."""
+    def restarted_attempts(self) -> list[Attempt]:
+        pairs = itertools.pairwise(self.attempts)
+        return [after for before, after in pairs if before.reason in goodput.INTERRUPTIONS]
+
+    def config_changes(self) -> list[Event]:
+        """Each at the step from which it holds after any going back."""
         changes: list[Event] = []
         for event in self.events("config_change", *GOING_BACK):
             changes = [{**old, "step": min(old["step"], event["step"])} for old in changes]
@@ -77,27 +124,55 @@ class History:
                 changes.append(event)
         return changes
 
-    def restarts(self) -> list[Attempt]:
-        pairs = itertools.pairwise(self.attempts)
-        return [after for before, after in pairs if before.reason in INTERRUPTIONS]
+    def phase_settings(self) -> list[dict[str, Any]]:
+        """The settings of each phase up to the current one. A phase inherits the one before's."""
+        found = [self.settings]
+        for phase in self.settings.get("phases") or ():
+            found.append(found[-1] | phase)
+            if self.phases and phase.get("name") == self.phases[-1].name:
+                break
+        return found[1:] or found
+
+    def comparable_scores(self, name: str) -> Series:
+        """The metric since its meaning last changed, as with another row length."""
+        keys = keys_that_void_scores(name)
+        steps = [e["step"] for e in self.config_changes() if {*keys} & {*e.get("changes", ())}]
+        for before, after in itertools.pairwise(self.phase_settings()):
+            if any(before.get(key) != after.get(key) for key in keys):
+                steps += [phase.after_step for phase in self.phases if phase.name == after["name"]]
+        series = self.metric(name)
+        return series.where(series.steps > max(steps, default=-1))
+
+    def tokens_at(self, steps: Any) -> Any:
+        """The tokens that training had read after these steps. A branch counts its trunk's."""
+        tokens = self.metric(TOKENS).finite()
+        is_branch = len(tokens.steps) and tokens.steps[0] > 1
+        of_trunk = tokens.values[0] - np.nansum(self.metric(TARGETS).values[:1]) if is_branch else 0
+        return tokens.total_at(steps, before_first=of_trunk)
 
     def summary(self) -> dict[str, Any]:
-        seconds = wall_time.total_seconds(self.spans)
-        paused = seconds.pop(wall_time.PAUSED)
+        seconds = dict.fromkeys([*goodput.ACTIVITIES, goodput.PAUSED], 0.0)
+        for start, end, activity in self.intervals:
+            seconds[activity] += end - start
+        if not seconds["stalled"]:
+            del seconds["stalled"]
+        paused = seconds.pop(goodput.PAUSED)
         wall = sum(seconds.values())
+        starts = self.events("run_start")
         latest = {
-            name: series.values[-1]
+            name: series.last()
             for name, series in self.series.items()
-            if len(series.values) and not metrics.LAYER_METRIC.fullmatch(name)
+            if len(series.steps) and name != TOKENS and not LAYER_METRIC.fullmatch(name)
         }
         summary = {
             "format_version": FORMAT_VERSION,
             "run_name": self.name,
             "directory": self.directory,
             "state": self.state,
+            "diverged": self.has_diverged,
             "step": self.step,
-            "total_steps": self.total_steps,
-            "tokens": int(np.nansum(self.series.get(metrics.TOKENS, EMPTY).values)),
+            "total_steps": starts[-1].get("total_steps") if starts else None,
+            "tokens": int(self.tokens_at(self.step)),
             "metrics": latest,
             "wall_seconds": wall,
             "goodput": seconds["training"] / wall if wall else None,
@@ -106,46 +181,71 @@ class History:
             "redone_steps": sum(attempt.redone_steps for attempt in self.attempts),
             "phases": [phase._asdict() for phase in self.phases],
             "attempts": [vars(attempt) for attempt in self.attempts],
-            "checkpoints": [vars(checkpoint) for checkpoint in self.checkpoints],
+            "checkpoints": [vars(save) for save in self.checkpoints],
             "events": self.notable_events,
         }
         return plain(summary)
 
 
-def read_history(run_dir: str, also: str = "") -> History:
-    """`also` names a metric to read besides those that the page draws."""
-    events = read_events(run_dir)
-    series = metrics.collect_series(iterate_json_lines(f"{run_dir}/metrics.jsonl"), also)
-    if not events and not series:
-        raise _why_no_run(run_dir)
-    attempts = find_attempts(events)
-    lasting, spans = account(attempts, events, series)
-    began_at = [start.step for start in find_starts(attempts, events) if start.step is not None]
-    step = int(max([0, *began_at[-1:], *lasting.get(metrics.LOSS, EMPTY).steps[-1:]]))
-    starts = [event for event in events if event["event_type"] == "run_start"]
-    return History(
-        name=str(events[-1].get("job_name", "") if events else "") or os.path.basename(run_dir),
-        directory=run_dir,
-        total_steps=starts[-1].get("total_steps") if starts else None,
-        attempts=attempts,
-        checkpoints=find_checkpoints(events),
-        notable_events=[event for event in events if event["event_type"] in _NOTABLE],
-        series=lasting,
-        steps_taken=series.get(metrics.LOSS, EMPTY),
-        spans=spans,
-        step=step,
-        phases=_phases(events, step),
-    )
+def read_settings(run_dir: str) -> dict[str, Any]:
+    """What config.yml holds, with defaults for keys newer than the run. Empty without the file."""
+    file = storage.path(f"{run_dir}/config.yml")
+    with storage.retryable(f"read {file}"):
+        if not file.exists():
+            return {}
+        content = file.read_bytes()
+    try:
+        values = yaml.safe_load(content)
+    except yaml.YAMLError:
+        values = None
+    if not isinstance(values, dict):
+        raise InputError(f"{file} is not the YAML file of settings that the run wrote.")
+    return plain(stored(values))
 
 
-def _phases(events: Sequence[Event], reached: int) -> list[Phase]:
-    """A phase that the run went back from begins again, perhaps as another."""
-    phases: list[Phase] = []
+def _find_saves(events: Iterable[Event]) -> list[LoggedSave]:
+    """One for each save, in order; a step that was saved again has several."""
+    saves: list[LoggedSave] = []
+    writing: dict[int, LoggedSave] = {}
+    kept: dict[int, LoggedSave] = {}
     for event in events:
-        if event["event_type"] == "phase":
-            phases = [phase for phase in phases if phase.after_step < event["step"]]
-            phases.append(Phase(str(event.get("name")), event["step"]))
-    return [phase for phase in phases if phase.after_step <= reached]
+        kind, step, time = event["event_type"], event["step"], event["time"]
+        if kind == "run_start":
+            writing.clear()
+        if kind == "save" or (kind in ("commit", "save_failed") and step not in writing):
+            saves.append(LoggedSave(step, time))
+            writing[step] = saves[-1]
+        if kind == "save":
+            writing[step].reasons = [str(reason) for reason in event.get("reasons") or ()]
+            writing[step].blocked_seconds = event.get("checkpoint_manager_blocking_duration_secs")
+        elif kind == "save_failed":
+            writing.pop(step).state = "failed"
+        elif kind == "commit":
+            if step in kept:
+                kept[step].state = "replaced"
+            save = kept[step] = writing.pop(step)
+            save.state = "kept"
+            save.bytes, save.seconds = event.get("bytes"), event.get("seconds")
+        elif kind == "restore" and step not in kept and not event.get("local"):
+            # A kill can fall between a commit and its event.
+            if of_step := [save for save in saves if save.step == step]:
+                kept[step] = of_step[-1]
+                kept[step].state = "kept"
+        elif kind in ("delete", "corrupt") and step in kept:
+            kept.pop(step).state = "deleted" if kind == "delete" else "corrupt"
+        elif kind in GOING_BACK:
+            for later in [saved for saved in kept if saved > step]:
+                kept.pop(later).state = "set_aside"
+    return saves
+
+
+def _find_phases(phase_events: Sequence[Event], last_step: int) -> list[PhaseStart]:
+    """A phase that the run went back from begins again, perhaps as another."""
+    phases: list[PhaseStart] = []
+    for event in phase_events:
+        phases = [phase for phase in phases if phase.after_step < event["step"]]
+        phases.append(PhaseStart(str(event.get("name")), event["step"]))
+    return [phase for phase in phases if phase.after_step <= last_step]
 
 
 def _why_no_run(run_dir: str) -> InputError:

@@ -1,15 +1,16 @@
 """Each layer's health as heat maps: the whole run, and a close view of its largest spike."""
 
+import collections
 import itertools
+import math
 from typing import NamedTuple
-from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from durax.report import metrics
+from durax.report.formatting import measurement, step_range
 from durax.report.history import History
-from durax.report.markup import count, quantity, tag
 from durax.report.plot import Axis, Plot, linear_axis
+from durax.report.series import EXPERT_LOAD, LAYER_METRIC
 
 GRADIENTS = "layers/grad_norm"
 _TITLES = {
@@ -17,22 +18,22 @@ _TITLES = {
     "layers/update_norm": "Update norm",
     "layers/param_norm": "Weight norm",
     "layers/residual_rms": "Residual stream RMS",
-    metrics.EXPERT_LOAD: "Busiest expert over an even load",
+    EXPERT_LOAD: "Busiest expert over an even load",
 }
-_COLUMNS = 125
+_MOST_COLUMNS = 125
 # A spike is a gradient norm this many times its layer's median over the records just before.
 _SPIKE_FACTOR, _RECORDS_BEFORE = 3, 15
 _RECORDS_AROUND = 25
 # From dark to light, so that the scale also reads in grey and with any colour vision.
 _SCALE = np.array([(38, 28, 92), (48, 104, 150), (40, 168, 132), (170, 214, 64), (255, 244, 110)])
-_SHADES = [
+SHADES = [
     "#" + "".join(f"{round(np.interp(place, range(len(_SCALE)), c)):02x}" for c in _SCALE.T)
     for place in np.linspace(0, len(_SCALE) - 1, 24)
 ]
-_NOT_FINITE = "#f03030"
+NOT_FINITE_COLOUR = "#f03030"
 
 
-class Grid(NamedTuple):
+class LayerGrid(NamedTuple):
     steps: np.ndarray
     layers: list[int]
     values: np.ndarray  # [layer, step]; infinite where the number was not finite
@@ -43,11 +44,55 @@ class Spike(NamedTuple):
     layer: int  # the one that had risen most by then
 
 
-def read_grid(history: History, name: str) -> Grid | None:
+class HeatMap(Plot):
+    """A cell is the highest value of its steps, so that no spike is averaged away."""
+
+    def __init__(self, title: str, grid: LayerGrid) -> None:
+        records, layers = len(grid.steps), len(grid.layers)
+        starts = np.arange(0, records, math.ceil(records / _MOST_COLUMNS))
+        cells = np.maximum.reduceat(grid.values, starts, axis=1)
+        firsts, lasts = grid.steps[starts], grid.steps[np.append(starts[1:], records) - 1]
+        period = np.median(np.diff(grid.steps)) if records > 1 else 1
+        edges = np.append(firsts[0], lasts + period) - period / 2
+
+        rows = [row for row in linear_axis(0, layers, 6, smallest=1).ticks if row < layers]
+        y = Axis(-0.5, layers - 0.5, rows, lambda row: str(grid.layers[round(row)]))
+        super().__init__(title, linear_axis(edges[0], edges[-1], 6, smallest=1), y, "heat")
+        usable = cells[(cells > 0) & (cells < np.inf)]
+        self.low, self.high = (usable.min(), usable.max()) if len(usable) else (0.0, 0.0)
+        self.cells = self._outlines(self._colours(cells), self.x.percent(edges))
+        for column, (first, last) in enumerate(zip(firsts, lasts, strict=True)):
+            row = int(cells[:, column].argmax())
+            highest = f"highest in layer {grid.layers[row]}, {measurement(cells[row, column])}"
+            self.note((first + last) / 2, row, f"{step_range(first, last)}: {highest}")
+
+    def _colours(self, cells: np.ndarray) -> np.ndarray:
+        """On a logarithmic scale from `low` to `high`."""
+        low, high, places = self.low, self.high, np.zeros(cells.shape)
+        if low < high:
+            places = np.log(np.clip(cells, low, high) / low) / np.log(high / low)
+        shades = np.take(SHADES, np.rint(places * (len(SHADES) - 1)).astype(int))
+        return np.where(cells < np.inf, shades, NOT_FINITE_COLOUR)
+
+    @staticmethod
+    def _outlines(colours: np.ndarray, edges: np.ndarray) -> dict[str, str]:
+        """One SVG outline for each colour. Equal neighbours in a row share a box."""
+        outlines: dict[str, str] = collections.defaultdict(str)
+        height = 100 / len(colours)
+        for row, own in enumerate(colours.tolist()):
+            top, start = 100 - (row + 1) * height, 0
+            for colour, neighbours in itertools.groupby(own):
+                end = start + len(list(neighbours))
+                left, right, start = edges[start], edges[end], end
+                outlines[colour] += f"M{left:g} {top:.2f}H{right:g}V{top + height:.2f}H{left:g}"
+        return outlines
+
+
+def read_grid(history: History, name: str) -> LayerGrid | None:
     found = {
         int(match[2]): series
         for key, series in history.series.items()
-        if (match := metrics.LAYER_METRIC.fullmatch(key)) and match[1] == name and len(series.steps)
+        if (match := LAYER_METRIC.fullmatch(key)) and match[1] == name and len(series.steps)
     }
     if not found:
         return None
@@ -55,11 +100,13 @@ def read_grid(history: History, name: str) -> Grid | None:
     values = np.full((len(layers), len(steps)), np.inf)
     for row, layer in enumerate(layers):
         values[row, np.searchsorted(steps, found[layer].steps)] = found[layer].values
-    return Grid(steps, layers, np.where(np.isfinite(values), values, np.inf))
+    return LayerGrid(steps, layers, np.where(np.isfinite(values), values, np.inf))
 
 
-def find_spike(grid: Grid) -> Spike | None:
+def find_spike(history: History) -> Spike | None:
     """Where the largest rise began. Gradients that were not finite are the largest of all."""
+    if not (grid := read_grid(history, GRADIENTS)):
+        return None
     records = len(grid.steps)
     rises = np.zeros_like(grid.values)
     for start in range(_RECORDS_BEFORE, records, _RECORDS_BEFORE):
@@ -75,70 +122,17 @@ def find_spike(grid: Grid) -> Spike | None:
     return Spike(int(grid.steps[first]), grid.layers[rises[:, first].argmax()])
 
 
-def figures(history: History) -> list[Element]:
+def heat_maps(history: History) -> list[HeatMap]:
     grids = {title: read_grid(history, name) for name, title in _TITLES.items()}
-    return [heat_map(grid, title) for title, grid in grids.items() if grid]
+    return [HeatMap(title, grid) for title, grid in grids.items() if grid]
 
 
-def spike_figures(history: History) -> list[Element]:
-    gradients = read_grid(history, GRADIENTS)
-    if not gradients or not (spike := find_spike(gradients)):
-        return []
-    centre = int(np.searchsorted(gradients.steps, spike.step))
-    near = gradients.steps[max(centre - _RECORDS_AROUND, 0) : centre + _RECORDS_AROUND]
-    text = f"It is first seen at step {count(spike.step)}, most strongly in layer {spike.layer}."
-    found = [tag("p.explanation", text)]
+def heat_maps_around(spike: Spike, history: History) -> list[HeatMap]:
+    maps = []
     for name in (GRADIENTS, "layers/residual_rms"):
-        if (grid := read_grid(history, name)) and (shown := np.isin(grid.steps, near)).any():
-            close_view = Grid(grid.steps[shown], grid.layers, grid.values[:, shown])
-            found.append(heat_map(close_view, _TITLES[name]))
-    return found
-
-
-def heat_map(grid: Grid, title: str) -> Element:
-    """A cell is the highest value of its steps, so that no spike is averaged away."""
-    starts = np.arange(0, len(grid.steps), -(-len(grid.steps) // _COLUMNS))
-    cells = np.maximum.reduceat(grid.values, starts, axis=1)
-    firsts, lasts = grid.steps[starts], grid.steps[np.append(starts[1:], len(grid.steps)) - 1]
-    period = np.median(np.diff(grid.steps)) if len(grid.steps) > 1 else 1
-    edges = np.append(firsts[0], lasts + period) - period / 2
-
-    layers = len(grid.layers)
-    rows = [row for row in linear_axis(0, layers, 6, smallest=1).ticks if row < layers]
-    y = Axis(-0.5, layers - 0.5, rows, lambda row: str(grid.layers[round(row)]))
-    plot = Plot(linear_axis(edges[0], edges[-1], 6, smallest=1), y, f"{title} by layer and step")
-    low, high, shades = _shades(cells)
-    lefts, height = plot.x.percent(edges).tolist(), 100 / layers
-    outlines: dict[str, list[str]] = {}
-    for row, own in enumerate(shades.tolist()):
-        top = 100 - (row + 1) * height
-        for shade, run in itertools.groupby(range(len(own)), own.__getitem__):
-            columns = list(run)
-            left, right = lefts[columns[0]], lefts[columns[-1] + 1]
-            colour = _SHADES[shade] if shade >= 0 else _NOT_FINITE
-            box = f"M{left:g} {top:.2f}H{right:g}V{top + height:.2f}H{left:g}"
-            outlines.setdefault(colour, []).append(box)
-    for colour, boxes in outlines.items():
-        plot.add(tag("path.cells", d="".join(boxes), style=f"fill:{colour}"))
-    for column, (first, last) in enumerate(zip(firsts, lasts, strict=True)):
-        row = int(cells[:, column].argmax())
-        where = f"step {count(first)}" if first == last else f"steps {count(first)}-{count(last)}"
-        value = quantity(cells[row, column]) if cells[row, column] < np.inf else "not finite"
-        plot.note((first + last) / 2, row, f"{where}: highest in layer {grid.layers[row]}, {value}")
-
-    scale = tag("i.scale", style=f"background:linear-gradient(90deg,{','.join(_SHADES[::4])})")
-    keys = tag("span.legend", tag("span", quantity(low, 3), scale, quantity(high, 3)))
-    if (shades < 0).any():
-        keys.append(tag("span", tag("i", style=f"background:{_NOT_FINITE}"), "not finite"))
-    caption = tag("figcaption", tag("b", title, tag("small", " by layer")), keys)
-    return tag("figure.heat", caption, plot.finish())
-
-
-def _shades(cells: np.ndarray) -> tuple[float, float, np.ndarray]:
-    """The ends of a logarithmic scale, and each cell's place in `_SHADES`; -1 if not finite."""
-    usable = cells[(cells > 0) & (cells < np.inf)]
-    low, high = (float(usable.min()), float(usable.max())) if len(usable) else (0.0, 0.0)
-    places = np.zeros(cells.shape)
-    if low < high:
-        places = np.log(np.clip(cells, low, high) / low) / np.log(high / low)
-    return low, high, np.where(cells < np.inf, np.rint(places * (len(_SHADES) - 1)), -1).astype(int)
+        if grid := read_grid(history, name):
+            centre = int(np.searchsorted(grid.steps, spike.step))
+            near = slice(max(centre - _RECORDS_AROUND, 0), centre + _RECORDS_AROUND)
+            close_view = LayerGrid(grid.steps[near], grid.layers, grid.values[:, near])
+            maps.append(HeatMap(_TITLES[name], close_view))
+    return maps

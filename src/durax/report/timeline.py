@@ -2,116 +2,87 @@
 
 import itertools
 from typing import Any
-from xml.etree.ElementTree import Element
 
 import numpy as np
 
+from durax.report.formatting import count, moment
+from durax.report.goodput import ACTIVITIES, PAUSED, Interval
 from durax.report.history import History
-from durax.report.markup import count, duration, moment, tag
-from durax.report.plot import COLUMNS, Axis, Plot, legend, linear_axis, multiples
-from durax.report.wall_time import ACTIVITIES, PAUSED, Span
+from durax.report.plot import MOST_POINTS, Plot, linear_axis, time_axis
 
-_SPACINGS = [
-    unit * factor
-    for unit, factors in {
-        1: (0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30),
-        60: (1, 2, 5, 10, 15, 30),
-        3600: (1, 2, 3, 6, 12),
-        86400: (1, 2, 5, 10, 20, 50, 100, 1000, 10_000),
-    }.items()
-    for factor in factors
-]
-_MARKS = {
+# By the kind of dot: its label, and the states of the checkpoints that get it.
+_CHECKPOINT_DOTS = {
     "gone": ("checkpoint, since deleted or set aside", ("deleted", "replaced", "set_aside")),
     "kept": ("checkpoint", ("kept",)),
     "bad": ("corrupt or failed", ("corrupt", "failed")),
 }
 
 
-class Clock:
+class RunClock:
     """Seconds into the run, with its pauses cut out."""
 
-    def __init__(self, spans: list[Span]) -> None:
-        self._edges = np.array([spans[0].start, *(span.end for span in spans)])
-        self._lengths = np.diff(self._edges)
-        self._activities = np.array([span.activity for span in spans])
+    def __init__(self, intervals: list[Interval]) -> None:
+        self._edges = np.array([intervals[0].start, *(interval.end for interval in intervals)])
+        self._activities = np.array([interval.activity for interval in intervals])
         self._elapsed = self._running_total(self._activities != PAUSED)
         self.total = float(self._elapsed[-1])
 
     def elapsed(self, times: Any) -> Any:
         return np.interp(times, self._edges, self._elapsed)
 
-    def thin(self, times: Any, columns: int) -> np.ndarray:
+    def thin(self, times: Any, parts: int) -> np.ndarray:
         """The index of one of these times in each of so many equal parts of the run."""
-        parts = np.floor(columns * self.elapsed(times) / self.total)
-        return np.unique(parts, return_index=True)[1]
+        return np.unique(np.floor(parts * self.elapsed(times) / self.total), return_index=True)[1]
 
-    def main_activities(self, columns: int) -> list[str]:
+    def main_activities(self, parts: int) -> list[str]:
         """What took most of each of so many equal parts of the run."""
-        borders = np.linspace(0, self.total, columns + 1)
+        borders = np.linspace(0, self.total, parts + 1)
         totals = [self._running_total(self._activities == name) for name in ACTIVITIES]
         shares = [np.diff(np.interp(borders, self._elapsed, total)) for total in totals]
         return [ACTIVITIES[index] for index in np.argmax(shares, axis=0)]
 
     def _running_total(self, counted: np.ndarray) -> np.ndarray:
-        return np.append(0, np.cumsum(self._lengths * counted))
+        return np.append(0, np.cumsum(np.diff(self._edges) * counted))
 
 
-def time_axis(seconds: float, ticks: int) -> Axis:
-    seconds = seconds or 1
-    spacing = next((spacing for spacing in _SPACINGS if seconds / spacing <= ticks), seconds)
-    return Axis(0, seconds, multiples(spacing, 0, seconds), duration)
-
-
-def timeline_figure(history: History) -> Element | None:
-    if not history.spans or not (clock := Clock(history.spans)).total:
-        return None
-    x = time_axis(clock.total, 7)
-    times, steps = _progress(history, clock)
+def timeline(history: History) -> Plot:
+    """For a run that has spent some time."""
+    clock = RunClock(history.intervals)
+    times, steps = _steps_of_attempts(history, clock)
     known = steps[~np.isnan(steps)].tolist() or [0]
     margin = 0.05 * max(max(known) - min(known), 1)
     y = linear_axis(min(known) - margin, max(known) + margin, smallest=1)
-    plot, keys = Plot(x, y, "The step against wall time"), {}
+    plot = Plot("Step against wall time", time_axis(clock.total, 7), y, "wide timeline")
 
-    if restarts := [attempt.started for attempt in history.restarts()]:
-        plot.rules("restart", clock.elapsed(restarts))
-        keys["restart"] = "restart"
+    restarts = [attempt.started for attempt in history.restarted_attempts()]
+    plot.rules("restart", clock.elapsed(restarts), "restart")
     for kind in ("rewind", "rollback", "stall"):
-        if moments := [event["time"] for event in history.events(kind)]:
-            plot.rules(kind, clock.elapsed(moments))
-            keys[kind] = kind
+        plot.rules(kind, clock.elapsed([event["time"] for event in history.events(kind)]), kind)
     plot.line("train", clock.elapsed(times), steps)
-    for index in clock.thin(times, COLUMNS // 2):
-        if not np.isnan(step := steps[index]):
-            plot.note(
-                clock.elapsed(times[index]), step, f"{moment(times[index])}: step {count(step)}"
-            )
-    for kind, (name, states) in _MARKS.items():
-        saves = [save for save in history.checkpoints if save.state in states][::-1]
-        if saves := [saves[i] for i in clock.thin([save.time for save in saves], COLUMNS // 4)]:
-            plot.dots(kind, clock.elapsed([s.time for s in saves]), [s.step for s in saves])
-            keys[kind] = name
-        for save in saves:
-            plot.note(
-                clock.elapsed(save.time), save.step, f"checkpoint {count(save.step)}: {save.state}"
-            )
-
-    strip = tag("div.bar.strip")
-    for activity, columns in itertools.groupby(clock.main_activities(2 * COLUMNS)):
-        strip.append(tag(f"i.{activity}", style=f"flex:{len(list(columns))}", title=activity))
-    plot.element.append(strip)
-    caption = tag("figcaption", tag("b", "Step against wall time"), legend(**keys))
-    return tag("figure.wide.timeline", caption, plot.finish())
+    for index in clock.thin(times, MOST_POINTS // 2):
+        time, step = times[index], steps[index]
+        if not np.isnan(step):
+            plot.note(clock.elapsed(time), step, f"{moment(time)}: step {count(step)}")
+    for kind, (label, states) in _CHECKPOINT_DOTS.items():
+        saves = [save for save in reversed(history.checkpoints) if save.state in states]
+        saves = [saves[i] for i in clock.thin([save.time for save in saves], MOST_POINTS // 4)]
+        places = clock.elapsed([save.time for save in saves])
+        plot.dots(kind, places, [save.step for save in saves])
+        for place, save in zip(places, saves, strict=True):
+            plot.legend[kind] = label
+            plot.note(place, save.step, f"checkpoint {count(save.step)}: {save.state}")
+    for activity, parts in itertools.groupby(clock.main_activities(2 * MOST_POINTS)):
+        plot.strip.append((activity, len(list(parts))))
+    return plot
 
 
-def _progress(history: History, clock: Clock) -> tuple[np.ndarray, np.ndarray]:
+def _steps_of_attempts(history: History, clock: RunClock) -> tuple[np.ndarray, np.ndarray]:
     """Times and steps: a line for each attempt, with a NaN step between them."""
-    taken = history.steps_taken.where(np.isfinite(history.steps_taken.times))
-    taken = taken.where(np.argsort(taken.times))
-    is_shown = np.isin(np.arange(len(taken.times)), clock.thin(taken.times, COLUMNS))
+    taken = history.all_losses.in_time_order()
+    is_shown = np.isin(np.arange(len(taken.times)), clock.thin(taken.times, MOST_POINTS))
     attempts = [attempt for attempt in history.attempts if attempt.first_step is not None]
     points: list[tuple[float, float | None]] = []
-    for index in clock.thin([attempt.ended for attempt in attempts], COLUMNS):
+    for index in clock.thin([attempt.ended for attempt in attempts], MOST_POINTS):
         attempt = attempts[index]
         low, high = np.searchsorted(taken.times, [attempt.ready, attempt.ended], side="right")
         shown = low + np.flatnonzero(is_shown[low:high])

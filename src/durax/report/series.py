@@ -1,28 +1,38 @@
-"""The columns of metrics.jsonl that a report uses, at 8 bytes a number."""
+"""The metrics that a report uses, read from metrics.jsonl into arrays."""
 
 import array
 import collections
 import functools
+import math
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from durax.report.attempts import number
-
 LOSS, EVAL_LOSS = "learning/loss", "eval/avg_loss"
 RATE, GRAD_NORM = "learning/current_learning_rate", "learning/raw_grad_norm"
-TOKENS, THROUGHPUT, MFU = "learning/total_weights", "perf/per_device_tokens_per_sec", "perf/mfu"
+TOKENS, TARGETS = "data/tokens", "learning/total_weights"  # so far, and of one step
+THROUGHPUT, MFU = "perf/per_device_tokens_per_sec", "perf/mfu"
 EVAL_SECONDS = "perf/eval_time_seconds"
 EXPERT_LOAD = "layers/expert_load"
-_WANTED = {LOSS, RATE, GRAD_NORM, TOKENS, THROUGHPUT, MFU, EVAL_SECONDS}
 SOURCE_TOKENS = re.compile(r"data/(.+)/tokens")
 LAYER_METRIC = re.compile(r"(layers/[^/]+)/([0-9]+)")
+_WANTED = {LOSS, RATE, GRAD_NORM, TOKENS, TARGETS, THROUGHPUT, MFU, EVAL_SECONDS}
+
+
+class Bins(NamedTuple):
+    """Neighbouring steps taken together. The extremes stay, so that no spike is averaged away."""
+
+    first_steps: np.ndarray
+    last_steps: np.ndarray
+    means: np.ndarray
+    lows: np.ndarray
+    highs: np.ndarray
 
 
 class Series(NamedTuple):
-    """A null in the file, which stands for a number that wasn't finite, is NaN here."""
+    """One metric. A null in the file, which stands for a number that wasn't finite, is NaN here."""
 
     steps: np.ndarray
     times: np.ndarray
@@ -31,12 +41,44 @@ class Series(NamedTuple):
     def where(self, selection: np.ndarray) -> "Series":
         return Series(*(column[selection] for column in self))
 
+    def finite(self) -> "Series":
+        return self.where(np.isfinite(self.values))
+
+    def last(self) -> float:
+        return float(self.values[-1]) if len(self.values) else math.nan
+
+    def in_time_order(self) -> "Series":
+        timed = self.where(np.isfinite(self.times))
+        return timed.where(np.argsort(timed.times, kind="stable"))
+
     def last_of_each_step(self) -> "Series":
         _, from_the_end = np.unique(self.steps[::-1], return_index=True)
         return self.where(len(self.steps) - 1 - from_the_end)
 
+    def total_at(self, steps: Any, before_first: float = 0.0) -> Any:
+        """For a running total: its value once each of these steps was done."""
+        return np.append(before_first, self.values)[np.searchsorted(self.steps, steps, "right")]
+
+    def binned(self, most: int, is_speed: bool = False) -> Bins:
+        size = len(self.steps)
+        starts = np.arange(0, size, math.ceil(size / most))
+        ends = np.append(starts[1:], size) - 1
+        finite = np.isfinite(self.values)
+        values = np.where(finite, self.values, np.nan)
+        # Steps are equal work, so their speed together is the harmonic mean.
+        power = -1 if is_speed else 1
+        with np.errstate(invalid="ignore", divide="ignore"):
+            sums = np.add.reduceat(np.where(finite, values**power, 0), starts)
+            means = (sums / np.add.reduceat(finite.astype(int), starts)) ** power
+        lows, highs = np.fmin.reduceat(values, starts), np.fmax.reduceat(values, starts)
+        return Bins(self.steps[starts], self.steps[ends], means, lows, highs)
+
 
 EMPTY = Series(*np.empty((3, 0)))
+
+
+def number(value: Any) -> float:
+    return float(value) if isinstance(value, int | float) else math.nan
 
 
 def collect_series(lines: Iterable[Mapping[str, Any]], also: str = "") -> dict[str, Series]:

@@ -1,30 +1,14 @@
-"""HTML as a tree of elements, in which a string can only ever be text."""
+"""Numbers, durations and settings, as people read them."""
 
 import datetime
 import json
 import math
 from typing import Any
-from xml.etree.ElementTree import Element
 
-from durax.report.attempts import number
+from durax.report.series import number
 
 LONGEST_TEXT = 600
 NOTHING = "\N{EN DASH}"
-
-
-def tag(name: str, *children: Element | str | None, **attributes: Any) -> Element:
-    """`tag("p.note", "text", aria_label="x")` is `<p class="note" aria-label="x">text</p>`."""
-    name, *classes = name.split(".")
-    values = {key.replace("_", "-"): str(value) for key, value in attributes.items()}
-    element = Element(name, ({"class": " ".join(classes)} if classes else {}) | values)
-    for child in children:
-        if isinstance(child, Element):
-            element.append(child)
-        elif child and len(element):
-            element[-1].tail = (element[-1].tail or "") + child
-        elif child:
-            element.text = (element.text or "") + child
-    return element
 
 
 def shorten(text: Any) -> str:
@@ -34,15 +18,19 @@ def shorten(text: Any) -> str:
 
 def setting(value: Any) -> str:
     """A config value, as one would write it."""
-    return (
-        value
-        if isinstance(value, str) and value
-        else json.dumps(value, ensure_ascii=False, default=str)
-    )
+    return value if value and isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def count(value: Any) -> str:
     return f"{value:,.0f}" if math.isfinite(number(value)) else NOTHING
+
+
+def step_range(first: float, last: float) -> str:
+    return f"step {count(first)}" if first == last else f"steps {count(first)}-{count(last)}"
+
+
+def measurement(value: float) -> str:
+    return quantity(value) if math.isfinite(value) else "not finite"
 
 
 def quantity(value: Any, digits: int = 4) -> str:
