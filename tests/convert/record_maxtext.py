@@ -27,7 +27,9 @@ COMMON = """
 _EXPERTS = "num_experts=4 num_experts_per_tok=2 base_moe_mlp_dim=12 sparse_matmul=false"
 _GEMMA3 = "model_name=gemma3-4b base_num_decoder_layers=14 sliding_window_size=5"
 _OLD_FORMAT = "checkpoint_storage_use_ocdbt=false checkpoint_storage_use_zarr3=false"
+_YARN = "rope_type=yarn original_max_position_embeddings=8 rope_factor=4 beta_fast=1 beta_slow=0.1"
 CASES = {
+    "yarn-halves": f"{_YARN} rope_interleave=false rope_attention_scaling=true",
     "llama2-unscanned": f"model_name=llama2-7b scan_layers=false opt_type=adam_pax {_OLD_FORMAT}",
     "llama3.1": "model_name=llama3.1-8b",
     "llama3.3-fused": "model_name=llama3.3-70b base_num_kv_heads=4 fused_qkv=true fused_mlp=true",
@@ -35,6 +37,7 @@ CASES = {
     "mixtral": f"model_name=mixtral-8x7b {_EXPERTS}",
     "qwen2.5": "model_name=qwen2.5-7b",
     "qwen3": "model_name=qwen3-0.6b",
+    "qwen3-yarn": f"model_name=qwen3-0.6b {_YARN}",
     "qwen3-moe-unscanned": f"model_name=qwen3-30b-a3b scan_layers=false {_EXPERTS}",
     "gemma": "model_name=gemma-2b",
     "gemma2": "model_name=gemma2-2b sliding_window_size=5",

@@ -1,6 +1,6 @@
 """Checkpoints that real MaxText wrote, against the losses that it logged from them.
 
-Three are in maxtext.zip. The others are long tests, for which DURAX_MAXTEXT_CHECKPOINTS names an
+Four are in maxtext.zip. The others are long tests, for which DURAX_MAXTEXT_CHECKPOINTS names an
 archive that record_maxtext.py wrote.
 """
 
@@ -50,9 +50,10 @@ class Case:
         self.tokens = np.array(facts["tokens"], np.int32)
         self.items = self.run / "checkpoints" / str(SAVED_STEP) / "items"
 
-    def config(self, **settings):
+    def config(self, without=(), **settings):
         words = [*self.arguments, *OURS.get(self.name, "").split(), "global_batch_size=2"]
         chosen = dict(word.split("=") for word in words) | settings
+        chosen = {key: value for key, value in chosen.items() if key not in without}
         return load_config_from_arguments([f"{key}={value}" for key, value in chosen.items()])
 
     @property
@@ -64,8 +65,8 @@ class Case:
         )
 
     def load(self, location=None, devices=1, **settings):
-        config = self.config(**settings)
-        weights = open_weights(str(location or self.items), config)
+        config = self.config(load_parameters_path=location or self.items, **settings)
+        weights = open_weights(config.load_parameters_path, config)
         config = weights.adopt(config)
         model = Model(config, create_mesh(config, jax.devices()[:devices]))
         return config, weights.load(model.template)
@@ -150,6 +151,7 @@ def test_a_run_goes_on_along_maxtexts_curve_and_then_needs_it_no_more(unpack, tm
         base_output_directory=tmp_path,
         dataset_type="files",
         max_target_length=16,
+        allow_data_change=True,
         add_bos=False,
         add_eos=False,
         eval_interval=-1,
@@ -199,6 +201,7 @@ def test_a_checkpoint_in_a_bucket_with_an_unfinished_one_after_it(unpack, gcs_bu
 
 
 def test_maxtexts_own_preset_outlasts_a_resume(unpack, caplog):
+    caplog.set_level("INFO")
     case = unpack("llama3.1")  # its arrays are also a Mistral's
     config = case.config(model_name="mistral-7b", load_parameters_path=case.items)
     first = find_start(config).config
@@ -216,18 +219,44 @@ def test_maxtexts_own_preset_outlasts_a_resume(unpack, caplog):
         ("llama3.1", {"use_qk_norm": True}, "nothing for this model's layers/attention/key_norm"),
         ("qwen2.5", {"attention_bias": False}, "qkv/bias, which this model lacks"),
         ("gemma2", {"base_num_decoder_layers": 2}, "has 4 layers.*in pairs"),
+        ("qwen2.5", {"attn_logits_soft_cap": 5}, "attn_logits_soft_cap=5.* doesn't compute with"),
+        ("llama3.1", {"rope_type": "default"}, "rope_type=default.* doesn't compute with"),
         ("qwen2.5", {"use_ema_weights": True}, "holds no moving average"),
     ],
 )
 def test_a_config_of_another_model_is_named(name, settings, message, unpack):
     with pytest.raises(durax.InputError, match=message):
-        unpack(name).load(**settings)
+        unpack(name).load(without=["override_model_config"], **settings)
 
 
 def test_another_optimizer_is_pointed_to_the_weights_alone(unpack):
     case = unpack("qwen2.5")
     with pytest.raises(durax.ConfigError, match=r"opt_type=muon.*load_parameters_path"):
         find_start(case.config(load_full_state_path=case.items, opt_type="muon"))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"without": ["learning_rate", "steps"]}, "defaults are steps=150001 learning_rate=3e-05"),
+        ({"dataset_type": "files"}, "place in the data .* allow_data_change=true"),
+    ],
+)
+def test_what_a_full_state_does_not_record_has_to_be_given(settings, message, unpack):
+    case = unpack("qwen2.5")
+    with pytest.raises(durax.ConfigError, match=message):
+        find_start(case.config(load_full_state_path=case.items, **settings))
+
+
+def test_fused_heads_that_a_mesh_split_are_refused(unpack):
+    case = unpack("qwen2.5")
+    for name, old, new in [
+        ("_METADATA", '"key": "out"', '"key": "qkv_proj"'),
+        ("_sharding", "1, 1, 1, 1]", "2, 1, 1, 1]"),  # the fourth axis from the end is `tensor`
+    ]:
+        (case.items / name).write_text((case.items / name).read_text().replace(old, new))
+    with pytest.raises(durax.InputError, match="both fused_qkv and tensor parallelism"):
+        case.load()
 
 
 @pytest.mark.parametrize("lost", ["d", "ocdbt.process_0", "_METADATA", "manifest.ocdbt"])

@@ -20,6 +20,7 @@ MODELS = {
         "vocab_size": 64,
         "logits_via_embedding": True,
         "trainable_position_size": LENGTH,
+        "attention_type": "local_sliding",
         "sliding_window_size": 12,
         "attn_logits_soft_cap": 20,
         "attention_bias": True,

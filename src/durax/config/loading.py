@@ -74,7 +74,7 @@ def _resolve(path: str | os.PathLike[str] | None, overrides: Settings) -> Config
         chosen |= _in_our_keys(layer, foreign, mistakes)
     preset = _preset((beneath | chosen).get("model_name"), mistakes)
     settings = _defaults() | beneath | preset | chosen
-    translation = maxtext.translate(foreign, settings)
+    translation = maxtext.translate(foreign, settings, _defaults() | preset)
     config = _checked(settings | translation.settings, mistakes + translation.mistakes)
     phases = [phase.config for phase in read_phases(config)]
     unused = unused_settings(phases, default_values())
@@ -172,6 +172,8 @@ def _in_our_keys(layer: Settings, foreign: Settings, mistakes: list[str]) -> Set
         key = ALIASES.get(written_key, written_key)
         if written_key in ALIASES and str(setting.value) == "None":
             continue  # MaxText's way of asking for the default
+        if written_key in ALIASES and setting.value:
+            foreign[written_key] = setting
         if key not in SECTION_OF_KEY and maxtext.has_key(key):
             foreign[key] = setting
         elif key not in SECTION_OF_KEY:

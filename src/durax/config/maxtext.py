@@ -1,26 +1,31 @@
-"""Reads the settings that only MaxText has, by the table in maxtext_keys.py."""
+"""MaxText's settings mean what they mean there, or are refused.
+
+A config that sets a key which only MaxText has is taken to be one of MaxText's commands.
+"""
 
 import collections
-import functools
 import re
-from collections.abc import Iterator, Mapping
-from fnmatch import fnmatchcase
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from durax.config.maxtext_keys import ALIASES, REFUSED, REPLACED, REPLACED_VALUES, WITHOUT_EFFECT
+from durax.config import maxtext_keys
+from durax.config.maxtext_keys import ALIASES, OFF, KeyRule, decoder_block, preset_differences
 from durax.config.mistakes import quoted
 from durax.config.origins import Setting, Settings
 
-_OFF = ("", "none", "null", "false", "0", "[]", "{}")
+# MaxText's values of our keys, and ours that compute the same.
+_SAME_VALUES = {
+    ("opt_type", "adam_pax"): "adamw",
+    ("attention_type", "local_sliding"): "global",
+    ("quantization", "te_no_quant"): "",
+}
+_FP8_RECIPES = """
+    fp8_full fp8_gpu fp8_e4m3 fp8_e5m2 fp8_nanoo nanoo_fp8 te_fp8_delayedscaling
+    te_fp8_currentscaling te_mxfp8 jax_mxfp8
+""".split()
 _OTHER_LOADERS = ("tfds", "c4_mlperf", "olmo_grain")
+_ROUTER_KEYS = ("routed_score_func", "routed_scaling_factor", "routed_bias", "n_routing_groups")
 _MOST_NAMED = 20
-
-
-class Rule(NamedTuple):
-    pattern: str
-    neutral_values: tuple[str, ...]
-    advice: str
-    refuses: bool
 
 
 class Translation(NamedTuple):
@@ -30,41 +35,167 @@ class Translation(NamedTuple):
 
 
 def has_key(key: str) -> bool:
-    return key in ALIASES or _rule(key) is not None or _is_without_effect(key)
+    return key in ALIASES or key in maxtext_keys.rules()
 
 
 def is_its_base_file(settings: Settings) -> bool:
-    return sum(map(has_key, settings)) > 200
+    return len(settings) > 200 and sum(map(has_key, settings)) > 200
 
 
-def translate(foreign: Settings, settings: Settings) -> Translation:
-    """What follows from the `foreign` settings, beside the `settings` of our own keys."""
+def translate(foreign: Settings, settings: Settings, preset: Settings) -> Translation:
+    """What follows from MaxText's own keys, `foreign`, beside the `settings` of ours.
+
+    `preset` holds what our keys would be, had the user set only model_name.
+    """
     translation = _translate_values(settings)
+    _judge_foreign_keys(foreign, settings, translation)
+    changed = [
+        key
+        for key, setting in (settings | translation.settings).items()
+        if _is_chosen(setting) and _plain(setting.value) != _plain(preset[key].value)
+    ]
+    translation.mistakes.extend(_ambiguous_keys(settings, changed))
+    if foreign:
+        translation.mistakes.extend(_command_mistakes(foreign, settings, changed))
+        translation.mistakes.extend(_other_defaults(settings))
+        translation.mistakes.extend(_cycle_mistakes(foreign, settings))
+    return translation
+
+
+def _translate_values(settings: Settings) -> Translation:
+    translation = Translation({}, [], [])
+    for (key, theirs), ours in _SAME_VALUES.items():
+        if _plain(settings[key].value) == theirs:
+            translation.settings[key] = Setting(ours, settings[key].origin)
+    if _plain((recipe := settings["quantization"]).value) in _FP8_RECIPES:
+        translation.settings["quantization"] = Setting("fp8", recipe.origin)
+        ours = "Durax has one fp8 recipe, which scales each operand by its own largest value"
+        if _holds("dataset_type=synthetic", settings):
+            translation.notices.append(f"quantization={recipe.value} runs as fp8: {ours}")
+        else:
+            translation.mistakes.append(f"{quoted('quantization', recipe)}: {ours}. Use fp8.")
+    if (loader := settings["dataset_type"]).value in _OTHER_LOADERS:
+        translation.settings["dataset_type"] = Setting("files", loader.origin)
+        translation.mistakes.append(
+            f"{quoted('dataset_type', loader)} is not supported. Use dataset_type=files, "
+            "with train_files naming ArrayRecord, Parquet or JSON Lines."
+        )
+    return translation
+
+
+def _judge_foreign_keys(foreign: Settings, settings: Settings, translation: Translation) -> None:
     replaced = collections.defaultdict(list)
     ignored = []
     for key, setting in sorted(foreign.items()):
-        rule = _rule(key)
-        if rule is None or _is_neutral(key, setting.value, rule, settings):
+        if key in ALIASES:
+            continue
+        rule = maxtext_keys.rules()[key]
+        if rule is None or _is_neutral(key, rule, foreign, settings):
             ignored.append(key)
         elif rule.refuses:
-            shown = f"{key} (from {setting.origin})" if "token" in key else quoted(key, setting)
+            is_secret = key == "hf_access_token"
+            shown = f"{key} (from {setting.origin})" if is_secret else quoted(key, setting)
             translation.mistakes.append(f"{shown} is not supported. {rule.advice}.")
         else:
             replaced[rule.advice].append(key)
     for instead, keys in replaced.items():
         translation.notices.append(f"{', '.join(keys)}: not used, since {instead}")
     if ignored:
-        more = f" and {len(ignored) - _MOST_NAMED} more" if ignored[_MOST_NAMED:] else ""
-        named = ", ".join(ignored[:_MOST_NAMED]) + more
-        translation.notices.append(f"These MaxText keys have no effect here: {named}")
-    dropout, rate = foreign.get("enable_dropout"), settings["dropout_rate"]
-    if dropout and _plain(dropout.value) != "true" and _plain(rate.value) != "0":
-        translation.mistakes.append(
-            f"{quoted('dropout_rate', rate)}: {quoted('enable_dropout', dropout)} "
-            "doesn't turn it off. Use dropout_rate=0"
+        translation.notices.append(f"These MaxText keys have no effect here: {_some(ignored)}")
+
+
+def _is_neutral(key: str, rule: KeyRule, foreign: Settings, settings: Settings) -> bool:
+    value = _plain(foreign[key].value)
+    if key != "decoder_block":
+        return value in rule.neutral_values or _holds(rule.unless, settings)
+    if value == "llama2" and is_its_base_file(foreign):
+        return True  # the default, which MaxText's preset would replace
+    return value == str(_block_of_command(foreign, settings)).partition("/")[0]
+
+
+def _block_of_command(foreign: Settings, settings: Settings) -> str | None:
+    # Our keys describe these two blocks with no preset's help.
+    for block in ("mistral", "mixtral"):
+        if _holds("model_name=default", settings) and _holds(f"decoder_block={block}", foreign):
+            return block
+    return decoder_block(str(settings["model_name"].value))
+
+
+def _ambiguous_keys(settings: Settings, changed: list[str]) -> Iterator[str]:
+    """Settings that give another model in MaxText, unless a further key says that ours is meant."""
+    window, is_local = (
+        settings["sliding_window_size"],
+        _holds("attention_type=local_sliding", settings),
+    )
+    has_window = _plain(window.value) not in (*OFF, "-1")
+    if is_local and not has_window:
+        yield f"{quoted('attention_type', settings['attention_type'])} needs a sliding_window_size."
+    has_pattern = not settings["sliding_window_pattern"].origin.is_default
+    if has_window and "sliding_window_size" in changed and not (is_local or has_pattern):
+        yield (
+            f"{quoted('sliding_window_size', window)}: in MaxText, global attention has no window. "
+            "Add attention_type=local_sliding or a sliding_window_pattern, or remove the key."
         )
-    translation.mistakes.extend(_cycle_mistakes(foreign, settings))
-    return translation
+    router_keys = [key for key in _ROUTER_KEYS if key in changed and settings[key].value != ""]
+    if router_keys and not _is_chosen(settings["normalize_expert_weights"]):
+        block = decoder_block(str(settings["model_name"].value))
+        if block in ("mixtral", "qwen3_moe", "qwen3_next", "gpt_oss"):
+            shown = ", ".join(quoted(key, settings[key]) for key in router_keys)
+            yield (
+                f"{shown}: MaxText's {block} router ignores this or computes something else from "
+                "it. Remove it or, for the meaning in base.yml, also set normalize_expert_weights."
+            )
+
+
+def _command_mistakes(foreign: Settings, settings: Settings, changed: list[str]) -> Iterator[str]:
+    """Settings of one of MaxText's commands that would do something else here."""
+    for key in ("grain_train_files", "grain_eval_files"):
+        if key in foreign and ";" in str(foreign[key].value):
+            yield (
+                f"{quoted(key, foreign[key])}: Grain's weights are shares of documents, and ours "
+                f"are shares of rows. Use {ALIASES[key]}, with each source's share of the tokens."
+            )
+    block = _block_of_command(foreign, settings)
+    if block is None:
+        return
+    is_tied = _plain(settings["logits_via_embedding"].value) not in OFF
+    # The arrays of given weights settle whatever has parameters.
+    kinds = ["arithmetic", "training", *([] if _has_weights(settings) else ["parameters"])]
+    rope_type = _plain(settings["rope_type"].value)
+    keys = maxtext_keys.keys_not_followed(block, is_tied, rope_type, *kinds)
+    theirs = {
+        "load_balance_loss_weight": 0,
+        **preset_differences(str(settings["model_name"].value)),
+    }
+    for key in keys:
+        if key in changed and not (key in theirs and _holds(f"{key}={theirs[key]}", settings)):
+            yield (
+                f"{quoted(key, settings[key])}: MaxText's {block.partition('/')[0]} model ignores "
+                "this or computes something else from it. Remove it or, for the meaning in "
+                f"base.yml, go without the keys that only MaxText has: {_some(sorted(foreign))}."
+            )
+
+
+def _other_defaults(settings: Settings) -> Iterator[str]:
+    """Keys that one of MaxText's commands leaves unset, and so gets another model here."""
+    if _has_weights(settings):
+        return
+    name, sizes = str(settings["model_name"].value), maxtext_keys.defaults("sizes")
+    unset = [key for key in sizes if not _is_chosen(settings[key])]
+    has_sizes = len(unset) < len(sizes) or not _holds("global_parameter_scale=1", settings)
+    if name == "default" and has_sizes and unset:
+        yield (
+            "the sizes that are left unset are much smaller here than in MaxText. For its model, "
+            f"add {' '.join(f'{key}={sizes[key]}' for key in unset)}"
+        )
+    if _holds("dataset_type=synthetic", settings):
+        return
+    for key, value in preset_differences(name).items():
+        if not _is_chosen(settings[key]):
+            yield (
+                f"MaxText's {name} has {key}={value}, and the published model "
+                f"{key}={settings[key].value}. Set the one that you mean."
+            )
 
 
 def _cycle_mistakes(foreign: Settings, settings: Settings) -> Iterator[str]:
@@ -77,7 +208,7 @@ def _cycle_mistakes(foreign: Settings, settings: Settings) -> Iterator[str]:
         return  # the default, which MaxText's preset would replace
     if "D" in (pattern := str(settings[ours].value)):
         block = "D" * (interval - 1) + "A"
-    elif interval > 1 and _plain(settings["sliding_window_size"].value) not in _OFF:
+    elif interval > 1 and _plain(settings["sliding_window_size"].value) not in OFF:
         pattern = str(settings[ours := "sliding_window_pattern"].value)
         block = (pattern * interval)[:interval]
     else:
@@ -89,57 +220,28 @@ def _cycle_mistakes(foreign: Settings, settings: Settings) -> Iterator[str]:
         )
 
 
-def _translate_values(settings: Settings) -> Translation:
-    translation = Translation({}, [], [])
-    for key, replacements in REPLACED_VALUES.items():
-        value, origin = settings[key]
-        if _plain(value) in replacements:
-            ours, reason = replacements[_plain(value)]
-            translation.settings[key] = Setting(ours, origin)
-            translation.notices.append(f"{key}={value} runs as {key}={ours}: {reason}")
-    if (loader := settings["dataset_type"]).value in _OTHER_LOADERS:
-        translation.settings["dataset_type"] = Setting("files", loader.origin)
-        translation.mistakes.append(
-            f"{quoted('dataset_type', loader)} is not supported. Use dataset_type=files, "
-            "with train_files naming ArrayRecord, Parquet or JSON Lines."
-        )
-    return translation
+def _has_weights(settings: Settings) -> bool:
+    return bool(settings["load_parameters_path"].value or settings["load_full_state_path"].value)
 
 
-def _is_neutral(key: str, value: Any, rule: Rule, settings: Settings) -> bool:
-    if key == "decoder_block":
-        # Naming the block that the preset has anyway changes nothing: qwen3_moe, for qwen3-30b-a3b.
-        preset = str(settings["model_name"].value).replace("kimi", "deepseek").replace("-", "")
-        block = _plain(value).removesuffix("_moe").replace("_", "")
-        if block and preset.startswith(block):
-            return True
-    return _plain(value) in rule.neutral_values
+def _is_chosen(setting: Setting) -> bool:
+    return not (setting.origin.is_default or setting.origin.is_preset)
+
+
+def _holds(condition: str, settings: Settings) -> bool:
+    key, _, value = condition.partition("=")
+    return key in settings and _plain(settings[key].value) == _plain(value)
 
 
 def _plain(value: Any) -> str:
-    """One spelling for `False` and `false`, and for `-1` and `-1.0`."""
-    return re.sub(r"^(-?\d+)\.0*$", r"\1", str(value).strip().lower())
+    """One spelling for `False` and `false`, and for `1e6` and `1_000_000.0`."""
+    text = str(value).strip().lower()
+    try:
+        return repr(float(text)).removesuffix(".0")
+    except ValueError:
+        return text
 
 
-def _rule(key: str) -> Rule | None:
-    return next((rule for rule in _rules() if fnmatchcase(key, rule.pattern)), None)
-
-
-def _is_without_effect(key: str) -> bool:
-    return any(fnmatchcase(key, p) for names in WITHOUT_EFFECT.values() for p in names.split())
-
-
-@functools.cache
-def _rules() -> list[Rule]:
-    return [*_read(REFUSED, refuses=True), *_read(REPLACED, refuses=False)]
-
-
-def _read(table: Mapping[str, str], refuses: bool) -> list[Rule]:
-    rules = []
-    for advice, entries in table.items():
-        for entry in entries.split():
-            pattern, _, listed = entry.partition("=")
-            values = listed.split("|")
-            # An empty alternative, as in `name=a|` or a bare name, stands for every "off".
-            rules.append(Rule(pattern, (*values, *(_OFF if "" in values else ())), advice, refuses))
-    return rules
+def _some(keys: list[str]) -> str:
+    more = f" and {len(keys) - _MOST_NAMED} more" if len(keys) > _MOST_NAMED else ""
+    return ", ".join(keys[:_MOST_NAMED]) + more

@@ -84,6 +84,8 @@ def _fused(layer: Arrays, model: ModelConfig) -> Arrays:
     if "mlp/wi_0/kernel" in layer:
         halves = [layer.pop("mlp/wi_0/kernel"), layer.pop("mlp/wi_1/kernel")]
         layer["mlp/up/kernel"] = ts.stack(halves, axis=halves[0].ndim - 1)
+    for name in layer.keys() & {"attention/query_norm/scale", "attention/key_norm/scale"}:
+        layer[name] = _in_our_rotary_order(layer[name], model)
     for kind in ("kernel", "bias"):
         if f"attention/qkv_proj/{kind}" in layer:
             whole = layer.pop(f"attention/qkv_proj/{kind}")
@@ -100,9 +102,7 @@ def _fused(layer: Arrays, model: ModelConfig) -> Arrays:
 def _by_key_value_head(*parts: ts.TensorStore, model: ModelConfig) -> ts.TensorStore:
     """Three of `[..., heads, head_dim]` as one of `[..., kv_heads, queries + 2, head_dim]`."""
     query, key, value = parts
-    if model.rope_type == "llama3.1" or model.model_name.startswith("llama3.1"):
-        # For Llama 3.1, MaxText rotates neighbouring numbers together, and we the two halves.
-        query, key = (_joined([x[..., 0::2], x[..., 1::2]], -1) for x in (query, key))
+    query, key = (_in_our_rotary_order(part, model) for part in (query, key))
 
     def share(array: ts.TensorStore, head: int) -> ts.TensorStore:
         count = array.shape[-2] // key.shape[-2]
@@ -111,6 +111,13 @@ def _by_key_value_head(*parts: ts.TensorStore, model: ModelConfig) -> ts.TensorS
     heads = range(key.shape[-2])
     groups = [_joined([share(x, head) for x in (query, key, value)], -2) for head in heads]
     return ts.stack(groups, axis=query.ndim - 2)
+
+
+def _in_our_rotary_order(heads: ts.TensorStore, model: ModelConfig) -> ts.TensorStore:
+    """Under these types MaxText rotates neighbouring numbers together, and we the two halves."""
+    if model.rope_type == "llama3.1" or (model.rope_type == "yarn" and model.rope_interleave):
+        return _joined([heads[..., 0::2], heads[..., 1::2]], -1)
+    return heads
 
 
 def _joined(views: list[ts.TensorStore], axis: int) -> ts.TensorStore:

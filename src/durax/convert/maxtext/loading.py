@@ -8,7 +8,7 @@ import numpy as np
 import tensorstore as ts
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from durax.config import Config, ModelConfig
+from durax.config import Config, ModelConfig, load_config, maxtext_keys
 from durax.convert.adoption import model_settings
 from durax.convert.maxtext.layout import Arrays, Conversion, as_parameters, conversion, split_layers
 from durax.convert.maxtext.store import EMBEDDING, Store
@@ -20,17 +20,6 @@ from durax.parallel.sharding import filled
 logger = logging.getLogger(__name__)
 
 _FAMILIES = "Durax reads MaxText's Llama, Mistral, Mixtral, Qwen 2.5 and 3, and Gemma 1 to 3."
-# Our presets follow the published models. MaxText's of the same names differ in these keys.
-_THEIR_PRESETS: dict[str, dict[str, Any]] = {
-    "llama3.3-70b": {"rope_type": "default"},
-    "mistral-7b": {"rope_max_timescale": 1e6, "sliding_window_size": 0},
-    "mixtral-8x7b": {"load_balance_loss_weight": 0.0},
-    "mixtral-8x22b": {"load_balance_loss_weight": 0.0},
-    "qwen2.5-14b": {"normalization_layer_epsilon": 1e-6},
-    "qwen3-30b-a3b": {"rope_max_timescale": 1e7, "load_balance_loss_weight": 0.0},
-    "qwen3-235b-a22b": {"rope_max_timescale": 5e6, "load_balance_loss_weight": 0.0},
-    "qwen3-480b-a35b": {"load_balance_loss_weight": 0.0},
-}
 
 
 class MaxTextCheckpoint:
@@ -38,6 +27,12 @@ class MaxTextCheckpoint:
 
     def __init__(self, store: Store, config: Config) -> None:
         self.path, self._store = store.path, store
+        if store.splits_fused_heads():
+            # Each shard then has its own queries, keys and values together.
+            raise InputError(
+                f"{self.path} was trained with both fused_qkv and tensor parallelism, "
+                "which orders the heads in a way that Durax doesn't read."
+            )
         self._params = store.open(store.prefix_of("params") or "")
         embedding = self._params[EMBEDDING]
         self.dtype: str = embedding.dtype.name
@@ -45,9 +40,7 @@ class MaxTextCheckpoint:
         self.settings["vocab_size"] = embedding.shape[0]
         self._model = ModelConfig(**config.model.model_dump() | self.settings)
         self._check_sizes(config, embedding.shape[1])
-        if any("qkv_proj" in name for name in self._params):
-            # With tensor parallelism, MaxText would have put each shard's q, k and v together.
-            logger.warning("Reading fused_qkv weights as trained without tensor parallelism")
+        _check_keys_were_followed(config)
         if any(name.startswith("vision_") for name in self._params):
             logger.warning("Taking the text model of %s, without its vision encoder", self.path)
 
@@ -111,6 +104,16 @@ class MaxTextCheckpoint:
                 raise config.error(
                     f"only plain AdamW goes on from MaxText's moments. {instead}", key
                 )
+        if unset := _unset_training_keys(config):
+            problem = f"{self.path} doesn't record its run's settings, and our defaults are others"
+            advice = f"Give that run's values. MaxText's defaults are {' '.join(unset)}"
+            raise config.error(f"{problem}. {advice}", "load_full_state_path")
+        if config.data.dataset_type != "synthetic" and not config.data.allow_data_change:
+            raise config.error(
+                "MaxText's place in the data doesn't carry over, so text may be trained on again. "
+                "To start the data from its beginning, set allow_data_change=true",
+                "load_full_state_path",
+            )
 
     def with_moments(self, opt_state: Any, template: Any, config: Config) -> dict[str, Any]:
         """Our AdamW's state, with its zeros replaced an array at a time."""
@@ -166,13 +169,42 @@ class MaxTextCheckpoint:
 
 
 def _their_preset(config: Config) -> dict[str, Any]:
-    theirs = _THEIR_PRESETS.get(config.model.model_name, {})
-    taken = {
-        key: value
-        for key, value in theirs.items()
-        if config.is_default(key) or config.origins[key].is_preset
-    }
+    model = config.model
+    theirs = dict(maxtext_keys.preset_differences(model.model_name))
+    if model.model_name == "gemma3-27b":
+        theirs["query_pre_attn_scalar"] = model.base_emb_dim // model.base_num_query_heads
+    taken = {key: value for key, value in theirs.items() if not _is_chosen(config, key)}
     if taken:
         listed = ", ".join(f"{key}={value}" for key, value in taken.items())
-        logger.warning("Using %s, as MaxText's own %s does", listed, config.model.model_name)
+        logger.info("Using %s, as MaxText's own %s does", listed, model.model_name)
     return taken
+
+
+def _check_keys_were_followed(config: Config) -> None:
+    """A key that MaxText ignored in training would make these weights another model here."""
+    model = config.model
+    if not (block := maxtext_keys.decoder_block(model.model_name)):
+        return
+    trained = load_config(model_name=model.model_name).model.model_dump()
+    trained |= maxtext_keys.preset_differences(model.model_name)
+    is_tied = model.logits_via_embedding
+    for key in maxtext_keys.keys_not_followed(block, is_tied, model.rope_type, "arithmetic"):
+        if _is_chosen(config, key) and getattr(model, key) != trained[key]:
+            problem = f"MaxText's {model.model_name} model doesn't compute with this as Durax would"
+            raise config.error(f"{problem}. Remove the setting", key)
+
+
+def _unset_training_keys(config: Config) -> list[str]:
+    """MaxText's default, as `key=value`, of each key that shapes training and was not given."""
+    defaults = dict(maxtext_keys.defaults("training"))
+    if config.run.total_tokens or config.campaign.phases:
+        del defaults["steps"]
+    if config.execution.global_batch_size:
+        del defaults["per_device_batch_size"]
+    if config.model.num_experts == 1:
+        del defaults["load_balance_loss_weight"]
+    return [f"{key}={value}" for key, value in defaults.items() if not _is_chosen(config, key)]
+
+
+def _is_chosen(config: Config, key: str) -> bool:
+    return not (config.is_default(key) or config.origins[key].is_preset)

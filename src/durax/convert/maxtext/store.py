@@ -16,6 +16,8 @@ from durax.storage.cloud import tensorstore_spec
 
 EMBEDDING = "token_embedder.embedding"
 _TREE = "_METADATA"
+_MESH = "_sharding"
+_HEAD_AXES = ("tensor", "autoregressive")
 _ITEMS = "items"
 # The status codes with which TensorStore says that the bytes are wrong, rather than out of reach.
 _DAMAGE = ("DATA_LOSS", "FAILED_PRECONDITION", "INVALID_ARGUMENT", "NOT_FOUND", "OUT_OF_RANGE")
@@ -54,6 +56,16 @@ class Store:
                 if name.startswith(prefix)
             }
             return {name: future.result() for name, future in opening.items()}
+
+    def splits_fused_heads(self) -> bool:
+        """Whether its run had fused_qkv, and a mesh that split the heads."""
+        if not any("qkv_proj" in name for name in self.names) or _MESH not in names_in(self.path):
+            return False
+        with self.reading():
+            shardings = json.loads(storage.path(f"{self.path}/{_MESH}").read_bytes())
+        mesh = json.loads(next(iter(shardings.values())))
+        axes = zip(mesh.get("axis_names", ()), mesh.get("shape", ()), strict=True)
+        return any(size > 1 and axis.startswith(_HEAD_AXES) for axis, size in axes)
 
     def number(self, name: str) -> int:
         with self.reading():
