@@ -3,6 +3,7 @@
 lm_eval.simple_evaluate(DuraxLM("runs/default"), tasks=["hellaswag"])
 """
 
+import math
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,18 +12,15 @@ import numpy as np
 
 from durax import extras
 from durax.config import Config, load_config
+from durax.eval.evaluator import open_trained
 from durax.eval.requests import Request, encode_pairs, with_start
 from durax.eval.scoring import Scorer
-from durax.eval.trained import open_trained
 from durax.model.sampling import context_length, new_reader, sample
 
 extras.require("lm_eval", "lm-eval", "durax.lm_eval")
 
 from lm_eval.api.model import LM  # noqa: E402
 from lm_eval.models.utils import normalize_gen_kwargs  # noqa: E402
-
-# Of a published model, whose context may be far longer than a batch of such rows has room for.
-_LONGEST_DEFAULT_ROW = 2048
 
 
 class DuraxLM(LM):
@@ -38,10 +36,9 @@ class DuraxLM(LM):
         else:
             config = load_config(load_parameters_path=weights, **overrides)
         config, self._model, source = open_trained(config)
-        if config.is_default("max_target_length"):
-            length = min(context_length(config), _LONGEST_DEFAULT_ROW)
-            config, self._model, source = open_trained(config.replace(max_target_length=length))
         self._config, self._scorer = config, Scorer(config, self._model)
+        if "max_target_length" in overrides:  # it stands for the harness's `max_length`
+            self._scorer.context_length = config.execution.max_target_length
         self._tokenizer, self._params = self._scorer.tokenizer, source.load(self._model.template)
         self._seeds = np.random.default_rng(config.run.init_weights_seed)
         self._readers: dict[int, Any] = {}  # by capacity, since each compiles its own programs
@@ -73,11 +70,12 @@ class DuraxLM(LM):
             top_p=options.get("top_p", 1.0),
             init_weights_seed=int(self._seeds.integers(2**32)),  # or repeats would all be equal
         )
-        tokenizer, length = self._tokenizer, config.execution.max_target_length
-        # The prompt leaves room in a row for the answer, unless that would take the whole row.
+        tokenizer, length = self._tokenizer, self._scorer.context_length
+        # The prompt leaves room for the answer, unless that would take the whole context.
         room = length - config.max_new_tokens if config.max_new_tokens < length else length // 2
         prompt = with_start(tokenizer, tokenizer.encode(context), config.add_bos)[-room:].tolist()
-        capacity = min(room + config.max_new_tokens, context_length(config))
+        needed = len(prompt) + config.max_new_tokens
+        capacity = min(2 ** math.ceil(math.log2(needed)), context_length(config))
         if capacity not in self._readers:
             self._readers[capacity] = new_reader(self._model, self._params, capacity)
 

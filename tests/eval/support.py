@@ -1,10 +1,14 @@
 """Items in each published layout, and a model with a plain way to score it."""
 
+import errno
 import json
+from unittest import mock
 
 import jax
 import numpy as np
 
+import durax
+from durax.data.held_out import HeldOut
 from durax.model.user_model import load_model
 from durax.parallel.mesh import create_mesh
 
@@ -83,3 +87,11 @@ def plain_score(log_probabilities, context, continuation, length=32):
     ids = [256, *context.encode(), *continuation.encode()][-length - 1 :]
     each = log_probabilities(ids[:-1])[np.arange(len(ids) - 1), ids[1:]]
     return each[len(each) - len(continuation.encode()) :].sum()
+
+
+class LosesHeldOutRows(durax.Callback):
+    """For `callbacks=[...]`: in process 1, each read of held-out rows fails."""
+
+    def on_fit_start(self, trainer, status):
+        if trainer.process_index == 1:
+            HeldOut.take = mock.Mock(side_effect=OSError(errno.ESTALE, "Stale file handle"))

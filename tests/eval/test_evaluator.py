@@ -8,13 +8,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import durax
-from durax.cli.main import run_command
 from durax.data.held_out import load_evaluation_data, share_out
 from durax.errors import InputError
 from durax.eval.evaluator import load_evaluator
 from tests.eval.support import new_model, plain_score, plain_scorer, write_lines
-from tests.helpers import read_lines, start_job, tiny_config
+from tests.helpers import ROOT, read_lines, run_job, tiny_arguments, tiny_config
+from tests.trainers import saved_steps, tiny_trainer
 
+BIGRAM = "tests.stock_models:Bigram"
 TEXTS = {
     "web": [f"Page {n} of the web, é. " * (1 + n % 3) for n in range(40)],
     "books": [f"CHAPTER {n}" for n in range(7)],
@@ -100,6 +101,7 @@ def test_the_budget_is_spent_and_no_domain_is_left_out(budget, sizes):
 
 
 def test_tasks_share_one_program_with_the_loss(evaluate, weights, tmp_path, monkeypatch, caplog):
+    caplog.set_level("INFO", "durax")
     model, params = weights
     reference = plain_scorer(model, params)
     greedy = {n: reference([256, *f"say {n}".encode()])[-1].argmax() for n in range(40)}
@@ -120,7 +122,9 @@ def test_tasks_share_one_program_with_the_loss(evaluate, weights, tmp_path, monk
     bits = -scores[:, 0].sum() / math.log(2)
     assert found["eval/sums/bits_per_byte"] == pytest.approx(bits / lengths[:, 0].sum())
     assert (found["eval/words/accuracy"], found["eval/words/truncated_items"]) == (1 / 4, 2)
-    assert "words: 2 of 4 items are longer" in caplog.text and len(traces) == 1
+    assert (
+        "words: 2 of 4 items exceed the model's context of 32" in caplog.text and len(traces) == 1
+    )
 
 
 def test_giving_up_gives_no_metrics_at_all(files, weights, tmp_path):
@@ -137,7 +141,7 @@ def test_nothing_to_evaluate_and_names_that_collide(files, weights, tmp_path):
         load_evaluator(config.replace(**both), weights[0])
 
 
-def test_a_task_can_be_monitored_and_the_command_scores_it_again(files, tmp_path, capsys):
+def test_a_task_can_be_monitored_and_the_command_scores_it_again(files, tmp_path, durax_says):
     monitored = "eval/sums/bits_per_byte"
     asked = {"eval_tasks": "sums.jsonl", "monitor_metric": monitored, "checkpoint_keep_best": 1}
     with durax.Trainer(tiny_config(tmp_path, **files, **asked, eval_interval=3)) as trainer:
@@ -145,9 +149,84 @@ def test_a_task_can_be_monitored_and_the_command_scores_it_again(files, tmp_path
     lines = [line for line in read_lines(f"{trainer.run_dir}/metrics.jsonl") if monitored in line]
     assert lines[0][monitored] > lines[1][monitored] and "best" in trainer.status.checkpoint.reasons
 
-    assert run_command(["eval", f"{trainer.run_dir}/config.yml"]) == 0
-    found = json.loads(capsys.readouterr().out)
+    found = json.loads(durax_says("eval", f"{trainer.run_dir}/config.yml"))
     assert found == {name: lines[1][name] for name in lines[1] if name.startswith("eval/")}
+
+
+def scores_in(metrics):
+    return {name: value for name, value in metrics.items() if name.startswith("eval/")}
+
+
+def test_the_command_scores_the_rows_that_the_run_did(files, tmp_path, durax_says):
+    phases = [
+        {"name": "ramp", "steps": 1},
+        {"name": "main", "steps": 1, "global_batch_size": 16},
+        {"name": "long", "steps": 1, "global_batch_size": 8, "max_target_length": 64},
+    ]
+    asked = {"eval_files": "web.jsonl", "eval_steps": 2, "eval_interval": 1, "phases": phases}
+    with tiny_trainer(tmp_path, **files, **asked, model_factory=BIGRAM) as trainer:
+        trainer.fit()
+    lines = read_lines(f"{trainer.run_dir}/metrics.jsonl")
+    # Two batches of 16 rows, in the first phase too, and then of 8 rows that are twice as long.
+    assert [line["eval/total_weights"] for line in lines] == pytest.approx([1024] * 3, abs=32)
+    for step, line in enumerate(lines, 1):
+        weights = f"load_parameters_path={trainer.run_dir}/checkpoints/{step}"
+        for others in (
+            [f"{trainer.run_dir}/config.yml"],
+            [f"{trainer.run_dir}/config.yml", "global_batch_size=24"],
+            [f"model_factory={BIGRAM}", f"base_output_directory={tmp_path}", "eval_steps=2"],
+        ):
+            found = json.loads(durax_says("eval", *others, weights))
+            assert found == pytest.approx(scores_in(line), rel=1e-5)
+
+
+LONG = [
+    {"context": "a long story " * n, "choices": [" ends", " on"], "answer": 0} for n in (1, 4, 9)
+]
+
+
+@pytest.mark.parametrize(("context", "devices", "cut"), [(128, 1, 0), (100, 8, 1)])
+def test_items_are_scored_whole_as_far_as_the_model_has_room(
+    files, tmp_path, context, devices, cut
+):
+    task = write_lines(tmp_path / "long.jsonl", LONG)
+    config = tiny_config(tmp_path, **files, eval_tasks=[task], max_position_embeddings=context)
+    model, params = new_model(config, devices)
+    found = load_evaluator(config, model).run(params)
+
+    reference = plain_scorer(*new_model(config), length=128)
+    total = sum(plain_score(reference, item["context"][:-1], "  ends", context) for item in LONG)
+    assert found["eval/long/bits_per_byte"] == pytest.approx(-total / math.log(2) / 18, rel=1e-5)
+    assert found.get("eval/long/truncated_items", 0) == cut
+
+
+def test_a_run_scores_long_items_as_the_command_does(files, tmp_path, durax_says):
+    asked = {"eval_tasks": [write_lines(tmp_path / "long.jsonl", LONG)], "eval_interval": 1}
+    with tiny_trainer(tmp_path, **files, **asked, max_position_embeddings=128, steps=1) as trainer:
+        logged = scores_in(trainer.fit().metrics)
+    assert "eval/long/accuracy" in logged and "eval/long/truncated_items" not in logged
+    found = json.loads(durax_says("eval", f"{trainer.run_dir}/config.yml"))
+    assert found == pytest.approx(logged, rel=1e-5)
+
+
+def test_a_choice_longer_than_the_context_is_refused(evaluate, tmp_path):
+    task = write_lines(tmp_path / "essay.jsonl", [{"context": "Write:", "choices": ["a" * 33]}])
+    with pytest.raises(InputError, match=r"max_target_length=32.*a choice in essay has 33 tokens"):
+        evaluate(eval_tasks=[task])
+
+
+@pytest.mark.parametrize("text", ["eval_tasks=sums.jsonl", "eval_files=books.jsonl"])
+@pytest.mark.parametrize("largest_id", [99, 999])
+def test_a_model_of_other_ids_never_scores_text_as_bytes(
+    files, tmp_path, durax_says, text, largest_id
+):
+    np.save(tmp_path / "ids.npy", np.arange(1000).reshape(-1, 20) % (largest_id + 1))
+    ids = files | {"train_files": str(tmp_path / "ids.npy"), "vocab_size": -1}
+    with tiny_trainer(tmp_path, **ids, model_factory=BIGRAM, steps=1) as trainer:
+        trainer.fit()
+    config = f"{trainer.run_dir}/config.yml"
+    assert "tokenizer_path" in durax_says("eval", config, text, code=2)
+    assert "eval/avg_loss" in durax_says("eval", config, f"eval_files={tmp_path}/ids.npy")
 
 
 def test_a_broken_item_stops_the_run_before_its_first_step(files, tmp_path):
@@ -156,12 +235,12 @@ def test_a_broken_item_stops_the_run_before_its_first_step(files, tmp_path):
         durax.Trainer(tiny_config(tmp_path, **files, eval_tasks=[broken], eval_interval=3))
 
 
-def test_the_command_evaluates_a_users_model(files, tmp_path, capsys):
-    model = {"model_factory": "tests.stock_models:Bigram", "eval_files": "books.jsonl"}
+def test_the_command_evaluates_a_users_model(files, tmp_path, durax_says):
+    model = {"model_factory": BIGRAM, "eval_files": "books.jsonl"}
     with durax.Trainer(tiny_config(tmp_path, **files, **model, eval_interval=6)) as trainer:
         loss = trainer.fit().metrics["eval/avg_loss"]
-    assert run_command(["eval", f"{trainer.run_dir}/config.yml"]) == 0
-    assert json.loads(capsys.readouterr().out)["eval/avg_loss"] == pytest.approx(loss)
+    found = json.loads(durax_says("eval", f"{trainer.run_dir}/config.yml"))
+    assert found["eval/avg_loss"] == pytest.approx(loss)
 
 
 @pytest.mark.slow
@@ -170,7 +249,14 @@ def test_two_processes_score_as_one_does(files, tmp_path):
     config = tiny_config(tmp_path, **asked, steps=1, eval_interval=1)
     with durax.Trainer(config, devices=jax.devices()[:1]) as trainer:
         alone = {k: v for k, v in trainer.fit().metrics.items() if k.startswith("eval/")}
-    job = start_job("eval", f"{trainer.run_dir}/config.yml")
-    outputs = [process.communicate(timeout=300) for process in job]
-    assert [process.returncode for process in job] == [0, 0], outputs
+    outputs = run_job("eval", f"{trainer.run_dir}/config.yml")
     assert json.loads(outputs[0][0].splitlines()[-1]) == pytest.approx(alone, rel=1e-5)
+
+
+@pytest.mark.slow
+def test_a_failed_read_in_one_process_ends_the_job_with_a_save(files, tmp_path):
+    asked = files | {"eval_files": "web.jsonl", "eval_interval": 2, "model_factory": BIGRAM}
+    arguments = tiny_arguments(tmp_path, **asked, callbacks="tests.eval.support:LosesHeldOutRows")
+    outputs = run_job("train", *arguments, codes=(42, 42), cwd=ROOT)
+    assert all("Stale file handle" in errors and "Traceback" not in errors for _, errors in outputs)
+    assert saved_steps(tmp_path / "default") == [2]

@@ -96,6 +96,7 @@ def assert_all_agree(location, length, folder, capsys):
         write_lines(folder / f"tasks/{task}.jsonl", PUBLISHED[task])
 
     settings |= {"load_parameters_path": location, "eval_tasks": folder / "tasks"}
+    settings |= {"max_target_length": length // 2, "max_position_embeddings": length}
     capsys.readouterr()
     assert run_command(["eval", *(f"{k}={v}" for k, v in settings.items())]) == 0
     found = json.loads(capsys.readouterr().out)

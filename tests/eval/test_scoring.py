@@ -63,3 +63,11 @@ def test_a_mistake_is_named(tmp_path, method, argument, message):
     model, params = new_model(config)
     with pytest.raises(InputError, match=message):
         getattr(Scorer(config, model), method)(params, argument)
+
+
+def test_text_is_not_scored_as_bytes_by_a_model_of_more_ids_unless_asked(tmp_path):
+    config = tiny_config(tmp_path, vocab_size=1000, model_factory="tests.stock_models:Bigram")
+    model, params = new_model(config)
+    with pytest.raises(InputError, match=r"tokenizer_path=.*scored as bytes"):
+        Scorer(config, model).score(params, PAIRS[:1])
+    assert Scorer(config.replace(tokenizer_path="bytes"), model).score(params, PAIRS[:1])[0] < 0

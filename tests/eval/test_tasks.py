@@ -14,11 +14,9 @@ from durax import storage
 from durax.data.batch import has_loss
 from durax.data.tokenizer import ByteTokenizer, load_tokenizer
 from durax.errors import InputError
-from durax.eval.packing import PackedRequests
-from durax.eval.requests import Request, encode_pairs
-from durax.eval.task import Task
-from durax.eval.task_files import find_tasks, read_items
+from durax.eval.requests import Request, RequestRows, encode_pairs, split_into_windows
 from durax.eval.task_layouts import Item
+from durax.eval.tasks import Task, find_tasks, read_items, read_tasks
 from tests.data.corpora import write_tokenizer
 from tests.eval.support import PUBLISHED, write_lines
 from tests.gcs import gcs_bucket  # noqa: F401
@@ -27,8 +25,8 @@ from tests.helpers import tiny_config
 OURS = {"context": "Größe:", "choices": [" a", " b"], "answer": 1}
 
 
-def items_of(folder, records, name="task.jsonl"):
-    return read_items(str(write_lines(folder / name, records)))
+def items_of(folder, records, name="task.jsonl", layout=None):
+    return read_items(str(write_lines(folder / name, records)), layout)
 
 
 @pytest.mark.parametrize("layout", [*PUBLISHED, "ours"])
@@ -45,7 +43,7 @@ def test_the_authors_own_files_read_like_those_on_the_hub(tmp_path):
     arc = PUBLISHED["arc_easy"][0]
     choices = [{"text": t, "label": n} for t, n in zip(*arc["choices"].values(), strict=True)]
     original = {"question": {"stem": arc["question"], "choices": choices}, "answerKey": "2"}
-    assert items_of(tmp_path, [original]) == items_of(tmp_path, [arc])
+    assert items_of(tmp_path, [original], layout="arc") == items_of(tmp_path, [arc])
 
     unlabelled = [{k: v for k, v in item.items() if k != "label"} for item in PUBLISHED["piqa"]]
     (tmp_path / "valid-labels.lst").write_text("0\n1\n")
@@ -58,12 +56,50 @@ def test_the_authors_own_files_read_like_those_on_the_hub(tmp_path):
     assert items_of(tmp_path, respelled) == items_of(tmp_path, [hellaswag, mmlu, OURS])
 
 
+ARC, MMLU = PUBLISHED["arc_easy"][0], PUBLISHED["mmlu"][0]
+# The fields of data sets whose prompts in the harness are not those of the layout they resemble.
+LOOK_ALIKES = {
+    "commonsense_qa": ARC | {"id": "1", "question_concept": "ice"},
+    "qasc": ARC | {"fact1": "Heat melts.", "fact2": "Ice is solid."},
+    "openbookqa": {
+        "id": "7-1",
+        "question": {"stem": "Ice melts in", "choices": [{"text": "heat", "label": "A"}]},
+        "answerKey": "A",
+    },
+    "science_qa": MMLU | {"hint": "Look down."},
+    "logiqa": OURS | {"question": "Which follows?"},
+    "imdb": {"text": "A fine film", "label": 1},
+    "c4": {"text": "A web page", "url": "https://example.com"},
+}
+
+
+@pytest.mark.parametrize("name", LOOK_ALIKES)
+def test_no_file_gets_another_data_sets_prompt_by_chance(tmp_path, name):
+    with pytest.raises(InputError, match=rf"{name}\.jsonl, line 1: .*eval_task_layouts"):
+        items_of(tmp_path, [LOOK_ALIKES[name]], f"{name}.jsonl")
+
+
+def test_a_named_layout_settles_the_prompt(tmp_path):
+    assert items_of(tmp_path, [ARC | {"id": "1"}]) == items_of(tmp_path, [ARC])
+    mine = write_lines(tmp_path / "mine.jsonl", [ARC | {"grade": 3}])
+
+    def tasks(*layouts):
+        return read_tasks(tiny_config(tmp_path, eval_tasks=[mine], eval_task_layouts=layouts))
+
+    assert tasks("mine=arc") == {"mine": items_of(tmp_path, [ARC])}
+    with pytest.raises(InputError, match="it has no `text`"):
+        tasks("mine=lambada")
+    for mistake in "arc", "yours=arc", "mine=race":
+        with pytest.raises(InputError, match=r"eval_task_layouts=.*task of \[mine\]"):
+            tasks(mistake)
+
+
 @pytest.mark.parametrize(
     ("line", "problem"),
     [
         ('{"context": "cut off', "one JSON object"),
         ([OURS], "a JSON object"),
-        ({"prompt": "a"}, r"its fields \(prompt\) are in no known layout"),
+        ({"prompt": "a"}, r"its fields \(prompt\) don't say which prompt"),
         (OURS | {"answer": 2}, "`answer` is 2, and should be 0 to 1"),
         (OURS | {"answer": True}, "`answer` is True"),
         (OURS | {"answer": None}, "it has no `answer`"),
@@ -126,7 +162,7 @@ def test_a_choice_that_merges_into_its_context_still_costs_something(tmp_path):
 
 def test_the_metrics_of_known_scores():
     items = [Item("q", ["a", "bbbb"], 1), Item("q ", ["é", "b"], 0, ""), Item("q" * 9, ["z"], 0)]
-    task = Task("t", items, ByteTokenizer({}), add_bos=True, length=8)
+    task = Task("t", items, ByteTokenizer({}), add_bos=True, context_length=8)
     scores, is_greedy = np.array([-2.0, -4, -1, -3, -5]), np.array([0, 0, 0, 0, 1], bool)
     assert task.metrics(scores, is_greedy) == {
         "eval/t/accuracy": 2 / 3,
@@ -145,7 +181,7 @@ def test_packing_scores_each_token_once_after_as_much_context_as_fits(sizes, len
         Request(*np.split(100 * n + np.arange(context + own), [context]))
         for n, (context, own) in enumerate(sizes)
     ]
-    packed = PackedRequests(requests, length)
+    packed = RequestRows(list(split_into_windows(requests, length)), length)
     batch = packed.take(np.arange(packed.total_rows + 1))
     real, counted = batch.segment_ids != 0, has_loss(batch)
     assert sorted(batch.targets[counted]) == [id_ for r in requests for id_ in r.continuation]

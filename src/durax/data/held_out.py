@@ -26,6 +26,7 @@ class Domain:
     # UTF-8 bytes of text for each target; 0 when that is unknown.
     bytes_per_target: float = 0.0
     digest: str = ""  # of its content, and of how that is read
+    has_text: bool = False  # as opposed to ready-made ids alone
 
 
 class HeldOut:
@@ -87,4 +88,5 @@ def _domain(config: Config, corpus: Corpus) -> Domain:
     rows = Rows(corpus, config.execution.max_target_length, config.data.packing)
     text_bytes = corpus.total("text_bytes") if corpus.is_plain_text else 0
     name = corpus.source.name if config.data.eval_files else ""
-    return Domain(name, rows.count, rows.read, text_bytes / rows.pairs, corpus.identity()["digest"])
+    digest, has_text = corpus.identity()["digest"], bool(corpus.catalog.facts["text_in"])
+    return Domain(name, rows.count, rows.read, text_bytes / rows.pairs, digest, has_text)

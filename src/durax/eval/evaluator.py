@@ -8,19 +8,24 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-import jax
 import numpy as np
 
-from durax.config import Config
-from durax.config.division import rows_per_step
+from durax import background
+from durax.checkpoint.reading import SavedCheckpoint
+from durax.config import Config, stored
+from durax.config.division import rows_per_step, stored_batch_devices
+from durax.config.phases import Phase, read_phases
+from durax.convert.selection import matching_tokenizer, select_weights, unsharded
+from durax.convert.sources import Weights
 from durax.data.held_out import HeldOut, load_evaluation_data
-from durax.errors import InputError
+from durax.errors import ConfigError
 from durax.eval.scoring import GaveUp, Scorer
-from durax.eval.task import Task
-from durax.eval.task_files import find_tasks, read_items
+from durax.eval.tasks import Task, read_tasks
 from durax.model import Params
-from durax.model.user_model import AnyModel
+from durax.model.user_model import AnyModel, load_model
 from durax.parallel import hosts
+from durax.parallel.mesh import create_mesh
+from durax.parallel.runtime import start_runtime
 
 logger = logging.getLogger(__name__)
 
@@ -31,28 +36,41 @@ class Evaluator:
         # The tasks share rows, so that only the last batch of all has padding.
         self._requests = scorer.pack([request for task in tasks for request in task.requests])
 
-    @property
-    def compilation(self) -> Future[jax.stages.Compiled]:
-        return self.scorer.compilation
+    @functools.cached_property
+    def compilation(self) -> Future[Any]:
+        """Of all its programs, which start compiling when this is first asked for."""
+        lengths = [group.length for group in self._requests.groups]
+        lengths += [self.scorer.shape.length] if self._held_out else []
+        programs = [self.scorer.compile(length) for length in lengths]
+        return background.submit("compile", lambda: [program.result() for program in programs])
 
     @property
     def is_a_sample(self) -> bool:
         held_out = self._held_out
         return bool(held_out and held_out.total_rows < sum(d.rows for d in held_out.domains))
 
+    @property
+    def scores_text(self) -> bool:
+        """Whether any of it went through the tokenizer, as ready-made ids don't."""
+        domains = self._held_out.domains if self._held_out else []
+        return bool(self._tasks) or any(domain.has_text for domain in domains)
+
     @functools.cached_property
     def digest(self) -> str:
         """Of what is scored. Scores under two digests can't be compared."""
         held_out = self._held_out
         rows = held_out and [[domain.digest for domain in held_out.domains], held_out.rows_read]
-        return f"{zlib.crc32(repr([rows, _digest_of(self._tasks)]).encode()):08x}"
+        scored: list[Any] = [rows, _digest_of(self._tasks)]
+        if any(group.length > self.scorer.shape.length for group in self._requests.groups):
+            scored.append(self.scorer.context_length)  # it decides how much of an item is read
+        return f"{zlib.crc32(repr(scored).encode()):08x}"
 
     @property
     def metric_names(self) -> list[str]:
         """What `run` will give, known before anything is compiled."""
         ones = np.ones(len(self._held_out.domains) if self._held_out else 0)
         names = list(_loss_metrics(self._held_out, ones, ones)) if self._held_out else []
-        count = self._requests.count
+        count = self._requests.requests
         return [*names, *self._task_metrics(np.zeros(count), np.zeros(count, bool))]
 
     def run(self, params: Params, give_up: Callable[[], bool] = lambda: False) -> dict[str, float]:
@@ -72,7 +90,8 @@ class Evaluator:
     ) -> dict[str, float]:
         # The last place is for the padding rows of the last batch.
         losses, targets = np.zeros((2, len(held_out.domains) + 1))
-        for numbers, scores in self.scorer.score_rows(params, held_out, give_up):
+        length = self.scorer.shape.length
+        for numbers, scores in self.scorer.score_rows(params, held_out, length, give_up):
             domains = held_out.domain_of(numbers)
             np.add.at(losses, domains, -scores.log_probability.sum(axis=1, dtype=float))
             np.add.at(targets, domains, scores.counts.sum(axis=1))
@@ -117,15 +136,18 @@ def _loss_metrics(held_out: HeldOut, losses: np.ndarray, targets: np.ndarray) ->
     return metrics
 
 
-def load_evaluator(config: Config, model: AnyModel, documents: Any = None) -> Evaluator | None:
+def load_evaluator(
+    config: Config, model: AnyModel, documents: Any = None, batch_rows: int | None = None
+) -> Evaluator | None:
     """Reads and checks all there is to evaluate; None if that is nothing. Every host calls it.
 
     `documents` are those that the run trains on, if a program has handed them over.
+    `batch_rows` are the rows of each of `eval_steps`, if not those of this config's step.
     """
     scorer, steps = Scorer(config, model), config.evaluation.eval_steps
     tasks = _load_tasks(config, scorer)
-    most_rows = None if steps == -1 else steps * rows_per_step(config, model.mesh.size)
-    held_out = load_evaluation_data(config, most_rows, documents)
+    batch_rows = batch_rows or rows_per_step(config, model.mesh.size)
+    held_out = load_evaluation_data(config, None if steps == -1 else steps * batch_rows, documents)
     names = [domain.name for domain in held_out.domains] if held_out else []
     names += [task.name for task in tasks]
     for name in names:
@@ -133,6 +155,17 @@ def load_evaluator(config: Config, model: AnyModel, documents: Any = None) -> Ev
             problem = f"two sets of metrics would be named eval/{name}. Rename a file"
             raise config.error(problem, "eval_files", "eval_tasks")
     return Evaluator(scorer, held_out, tasks) if names else None
+
+
+def evaluating_phase(phases: Sequence[Phase], number: int) -> int:
+    """The phase whose evaluator serves this one: the last in a row with its model and length.
+
+    So a change of the batch changes neither the rows that are scored nor the program.
+    """
+    scored = [(phase.config.model, phase.config.execution.max_target_length) for phase in phases]
+    while number + 1 < len(phases) and scored[number + 1] == scored[number]:
+        number += 1
+    return number
 
 
 def _digest_of(tasks: Sequence[Task]) -> int:
@@ -143,22 +176,57 @@ def _load_tasks(config: Config, scorer: Scorer) -> list[Task]:
     tasks: list[Task] = []
 
     def read() -> int:
-        for name, location in find_tasks(config).items():
-            items, length = read_items(location), scorer.shape.length
-            try:
-                tasks.append(Task(name, items, scorer.tokenizer, config.data.add_bos, length))
-            except InputError as error:
-                raise InputError(f"{location}: {error}") from None
+        for name, items in read_tasks(config).items():
+            task = Task(name, items, scorer.tokenizer, config.data.add_bos, scorer.context_length)
+            longest = max(len(request.continuation) for request in task.requests)
+            if longest > scorer.context_length:  # lm-evaluation-harness refuses it too
+                problem = f"a choice in {name} has {longest} tokens, more than the model reads"
+                raise config.error(problem, "eval_tasks", "max_target_length")
+            tasks.append(task)
         return _digest_of(tasks)
 
     if config.evaluation.eval_tasks and len(set(hosts.together("eval_tasks", read))) > 1:
         raise config.error("the files are not the same on every host", "eval_tasks")
     for task in tasks:
         if task.truncated and hosts.index() == 0:
-            logger.warning(
-                "%s: %d of %d items are longer than max_target_length, and lose their start",
-                task.name,
-                task.truncated,
-                len(task.items),
-            )
+            message = "%s: %d of %d items exceed the model's context of %d, and lose their start"
+            logger.info(message, task.name, task.truncated, len(task.items), scorer.context_length)
     return tasks
+
+
+def open_trained(config: Config) -> tuple[Config, AnyModel, Weights]:
+    """Outside a run: the config with the weights' settings, their model, and the unread weights."""
+    start_runtime(config)
+    config, weights = select_weights(config)
+    try:
+        mesh = create_mesh(config)
+    except ConfigError:
+        logger.info("The config's mesh doesn't fit the devices here. Using FSDP over all.")
+        config = unsharded(config)
+        mesh = create_mesh(config)
+    return config, load_model(config, mesh), weights
+
+
+def evaluator_for(config: Config, model: AnyModel, weights: Weights) -> Evaluator:
+    """Takes what `open_trained` gives. It serves any other weights of the same model too."""
+    if checkpoint := weights.checkpoint:
+        evaluator = load_evaluator(config, model, batch_rows=_batch_rows_of_run(config, checkpoint))
+    else:
+        # A published model has not trained on the default corpus, so tasks come without its loss.
+        evaluator = load_evaluator(config, model, [] if config.evaluation.eval_tasks else None)
+    if evaluator is None:
+        raise config.error("there is nothing to evaluate", "eval_files", "eval_tasks")
+    if evaluator.scores_text:
+        matching_tokenizer(config)  # refuses weights that come with none
+    return evaluator
+
+
+def _batch_rows_of_run(config: Config, checkpoint: SavedCheckpoint) -> int:
+    """The rows of each of `eval_steps` when the run evaluated these weights."""
+    saved, progress = checkpoint.manifest.config, checkpoint.progress
+    phases = read_phases(config.updated(stored(saved), checkpoint.path))
+    begun = progress.get("course", {}).get("phases") or phases
+    phase = phases[evaluating_phase(phases, len(begun) - 1)]
+    # An average of checkpoints has trained on no batch of its own.
+    step = 0 if "averaged" in progress else checkpoint.info.step
+    return rows_per_step(phase.config, stored_batch_devices(saved, progress, step) or 1)

@@ -3,9 +3,10 @@
 In a job of several processes, each makes the same calls and gets the same results.
 """
 
+import collections
 import contextlib
 import functools
-import logging
+import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
@@ -13,23 +14,22 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from durax import background
 from durax.config import Config
+from durax.config.division import BATCH_AXES
 from durax.data.batch import Batch, has_loss
 from durax.data.loader import DeviceBatches, batch_template
 from durax.data.tokenizer import ByteTokenizer, Tokenizer, load_tokenizer
 from durax.errors import DuraxError, InputError, RetryableError
-from durax.eval.packing import PackedRequests
-from durax.eval.requests import Request, encode_pairs
+from durax.eval.requests import Request, RequestRows, encode_pairs, split_into_windows
 from durax.model import Params
-from durax.model.user_model import AnyModel
+from durax.model.sampling import context_length
+from durax.model.user_model import AnyModel, UserModel
 from durax.parallel import hosts, signals
 from durax.parallel.mesh import BatchShape, batch_shape
 from durax.parallel.sharding import filled, shard_count, stored_array
-
-logger = logging.getLogger(__name__)
 
 # Attention kernels take lengths in multiples of this, on each device.
 _KERNEL_BLOCK = 128
@@ -47,12 +47,17 @@ class TokenScores(NamedTuple):
     is_not_greedy: Any
 
 
-class _Reader:
+class PackedRequests(NamedTuple):
+    requests: int
+    groups: list[RequestRows]  # by the length of their rows
+
+
+class _BatchReader:
     """Keeps a failed read for later: the other processes need this one in each of their batches."""
 
-    def __init__(self, data: Any, shape: BatchShape, template: Batch) -> None:
-        self._batches = DeviceBatches(data, 0, shape, template.inputs.sharding)
-        self._template = template
+    def __init__(self, data: Any, shape: BatchShape, mesh: Mesh) -> None:
+        self._template = batch_template(mesh, shape)
+        self._batches = DeviceBatches(data, 0, shape, self._template.inputs.sharding)
         self._failure: DuraxError | None = None
 
     def next_or_padding(self) -> Batch:
@@ -64,6 +69,8 @@ class _Reader:
                     raise RetryableError("a signal came before the rows to score")
             except DuraxError as error:
                 self._failure = error
+            except OSError as error:
+                self._failure = RetryableError(f"could not read the rows to score: {error}")
         return filled(self._template, Batch(0, 0, 0, 0))
 
     def raise_if_failed(self) -> None:
@@ -80,7 +87,11 @@ class Scorer:
     def __init__(self, config: Config, model: AnyModel) -> None:
         self._config, self._model = config, model
         self.shape = batch_shape(config, model.mesh)._replace(microbatches=1)
-        self._template = batch_template(model.mesh, self.shape)
+        # The most tokens that the model reads at once. A user's module may be built for one length.
+        self.context_length = self.shape.length
+        if not isinstance(model, UserModel):
+            self.context_length = max(context_length(config), self.shape.length)
+        self._compilations: dict[int, Future[jax.stages.Compiled]] = {}
         everywhere = NamedSharding(model.mesh, PartitionSpec())
         options = model.execution.compiler_options
         jit = functools.partial(jax.jit, out_shardings=everywhere, compiler_options=options)
@@ -118,41 +129,52 @@ class Scorer:
         config, tokenizer = self._config, load_tokenizer(self._config.data)
         is_unnamed = isinstance(tokenizer, ByteTokenizer) and config.is_default("tokenizer_path")
         if is_unnamed and config.model.vocab_size > tokenizer.vocab_size:
-            logger.warning(
-                "text is scored as bytes, though the model has %d ids. Set tokenizer_path.",
-                config.model.vocab_size,
-            )
+            problem = "the text would be scored as bytes, though the model has other ids"
+            raise config.error(f"{problem}. Name its tokenizer", "tokenizer_path", "vocab_size")
         return tokenizer
 
     def pack(self, requests: Sequence[Request]) -> PackedRequests:
+        """Into rows of the run's length. Those that need more go into longer rows."""
         largest = max((int(ids.max(initial=0)) for each in requests for ids in each), default=0)
         if largest >= self._config.model.vocab_size:
             problem = f"the text to score has the id {largest}, which the model lacks"
             raise self._config.error(problem, "tokenizer_path", "vocab_size")
-        return PackedRequests(requests, self.shape.length)
+        windows = list(split_into_windows(requests, self.context_length))
+        usual = longer = self.shape.length
+        # Doubling keeps the length a multiple of all that the kernels and the mesh ask for.
+        while any(window.size > longer for window in windows):
+            longer *= 2
+        by_length = collections.defaultdict(list)
+        for window in windows:
+            by_length[usual if window.size <= usual else longer].append(window)
+        # A user's module that never trains on packed rows needn't keep documents apart.
+        packing = self._config.data.packing or not isinstance(self._model, UserModel)
+        groups = [RequestRows(own, length, packing) for length, own in by_length.items()]
+        return PackedRequests(len(requests), groups)
 
     def answer(
         self, params: Params, packed: PackedRequests, give_up: Callable[[], bool] = lambda: False
     ) -> tuple[np.ndarray, np.ndarray]:
         """Each continuation's log-probability, and whether greedy decoding would write it."""
-        totals, is_greedy = np.zeros(packed.count), np.ones(packed.count, bool)
-        for numbers, scores in self.score_rows(params, packed, give_up):
-            for window, row, columns in packed.places(numbers):
-                totals[window.request] += scores.log_probability[row, columns].sum(dtype=float)
-                is_greedy[window.request] &= not scores.is_not_greedy[row, columns].any()
+        totals, is_greedy = np.zeros(packed.requests), np.ones(packed.requests, bool)
+        for group in packed.groups:
+            for numbers, scores in self.score_rows(params, group, group.length, give_up):
+                for window, row, columns in group.places(numbers):
+                    totals[window.request] += scores.log_probability[row, columns].sum(dtype=float)
+                    is_greedy[window.request] &= not scores.is_not_greedy[row, columns].any()
         return totals, is_greedy
 
     def score_rows(
-        self, params: Params, data: Any, give_up: Callable[[], bool]
+        self, params: Params, data: Any, length: int, give_up: Callable[[], bool]
     ) -> Iterator[tuple[np.ndarray, TokenScores]]:
         """Batch by batch, the numbers and the scores of `data`'s `total_rows` rows."""
-        rows = self.shape.rows
+        shape, compilation = self._batch_shape(length), self.compile(length)
         unread: list[tuple[np.ndarray, TokenScores]] = []
-        with contextlib.closing(_Reader(data, self.shape, self._template)) as reader:
-            for start in range(0, data.total_rows, rows):
-                compiled, batch = self.compilation.result(), reader.next_or_padding()
+        with contextlib.closing(_BatchReader(data, shape, self._model.mesh)) as reader:
+            for start in range(0, data.total_rows, shape.rows):
+                compiled, batch = compilation.result(), reader.next_or_padding()
                 with hosts.on_devices("a batch of the evaluation"):
-                    unread.append((np.arange(start, start + rows), compiled(params, batch)))
+                    unread.append((np.arange(start, start + shape.rows), compiled(params, batch)))
                     # The devices work on this batch while the host adds up the one before.
                     finished = jax.device_get(unread[:-1])
                 del unread[:-1]
@@ -164,13 +186,23 @@ class Scorer:
         hosts.together("the reads of an evaluation", reader.raise_if_failed)
         yield from finished
 
-    @functools.cached_property
-    def compilation(self) -> Future[jax.stages.Compiled]:
-        def lower() -> jax.stages.Lowered:
-            with self._model.context():
-                return self._jitted_scores.lower(self._model.template, self._template)
+    def compile(self, length: int) -> Future[jax.stages.Compiled]:
+        """The program for rows of this length. It compiles once, in the background."""
 
-        return background.submit("compile", lambda: lower().compile())
+        def lower() -> jax.stages.Lowered:
+            batch = batch_template(self._model.mesh, self._batch_shape(length))
+            with self._model.context():
+                return self._jitted_scores.lower(self._model.template, batch)
+
+        if length not in self._compilations:
+            self._compilations[length] = background.submit("compile", lambda: lower().compile())
+        return self._compilations[length]
+
+    def _batch_shape(self, length: int) -> BatchShape:
+        """Longer rows come in smaller batches, so that they need no more memory if that can be."""
+        shards = math.prod(self._model.mesh.shape[axis] for axis in BATCH_AXES)
+        rows_a_shard = max(1, self.shape.rows * self.shape.length // length // shards)
+        return BatchShape(1, rows_a_shard * shards, length)
 
     def _token_scores(self, params: Params, batch: Batch) -> TokenScores:
         rows = jax.tree.map(lambda x: x[0], batch)

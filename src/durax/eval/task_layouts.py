@@ -8,7 +8,10 @@ Record = Mapping[str, Any]
 
 
 class Item(NamedTuple):
-    """With a single choice it is a completion, which is right if greedy decoding would write it."""
+    """With a single choice it is a completion, which is right if greedy decoding would write it.
+
+    Checkpoints hold a digest of its `repr`, so its name and fields are a stored format.
+    """
 
     context: str
     choices: list[str]
@@ -21,14 +24,34 @@ class BadItem(Exception):
     """Says what is wrong with a record. Its reader adds where."""
 
 
-def to_item(record: Any) -> Item:
+def to_item(record: Any, layout: str | None = None) -> Item:
     if not isinstance(record, Mapping):
         raise BadItem("it should be a JSON object")
-    for telling_field, read in _LAYOUTS.items():
-        if record.get(telling_field) is not None:
-            return read(record)
+    return LAYOUTS[layout or _layout_of(record)](record)
+
+
+def _layout_of(record: Record) -> str:
+    """A prompt goes only to the data set that it was published for."""
+    fields = {name for name, value in record.items() if value is not None}
+    # No other data set has these fields.
+    if "ctx_a" in fields:
+        return "hellaswag"
+    if "sol1" in fields:
+        return "piqa"
+    if "context" in fields and "question" not in fields:
+        return "ours"
+    # Many have these, with prompts of their own, and tell themselves apart by further fields.
+    fields -= {"id"}
+    if fields - {"subject"} == {"question", "choices", "answer"}:
+        return "mmlu"
+    # Not with the choices inside `question`: AllenAI's archives have that for OpenBookQA too.
+    if fields == {"question", "choices", "answerKey"}:
+        return "arc"
+    if fields - {"domain"} == {"text"}:
+        return "lambada"
     raise BadItem(
-        f"its fields ({', '.join(record)[:200]}) are in no known layout. Write "
+        f"its fields ({', '.join(record)[:200]}) don't say which prompt it takes. Name one with "
+        f"eval_task_layouts=[TASK={'|'.join(LAYOUTS)}], or write it in our layout: "
         '{"context": "...", "choices": [" a", " b"], "answer": 0}'
     )
 
@@ -63,7 +86,8 @@ def _arc(record: Record) -> Item:
         choices = {name: [_field(each, name) for each in listed] for name in ("text", "label")}
     else:
         question, choices = _text(record, "question"), _field(record, "choices")
-    texts, labels, key = _texts(choices, "text"), _texts(choices, "label"), str(record["answerKey"])
+    texts, labels = _texts(choices, "text"), _texts(choices, "label")
+    key = str(_field(record, "answerKey"))
     if key not in labels[: len(texts)]:
         raise BadItem(f"`answerKey` is {key[:50]!r}, and should be one of {', '.join(labels)}")
     return Item(f"Question: {question}\nAnswer:", texts, labels.index(key))
@@ -98,14 +122,13 @@ def _lambada(record: Record) -> Item:
     return Item(context, [last_word], 0)
 
 
-# The first of these fields that a record has tells its layout.
-_LAYOUTS: dict[str, Callable[[Record], Item]] = {
-    "endings": _hellaswag,
-    "answerKey": _arc,
-    "goal": _piqa,
-    "context": _ours,
-    "question": _mmlu,
-    "text": _lambada,
+LAYOUTS: dict[str, Callable[[Record], Item]] = {
+    "ours": _ours,
+    "hellaswag": _hellaswag,
+    "arc": _arc,
+    "piqa": _piqa,
+    "mmlu": _mmlu,
+    "lambada": _lambada,
 }
 
 
