@@ -1,10 +1,10 @@
 # Every Durax setting, with its default. Later wins:
-#   this file < the model_name preset < your file < M_KEY variables < key=value arguments
+#   this file < the model_name preset < a resumed run's own values < your file < M_KEY variables < key=value arguments
 
 # ---- Run
 run_name: default                # names the run's folder; the same name resumes the run
 base_output_directory: runs      # holds the run folders: a local path or gs://bucket/path
-steps: 300                       # updates to make; -1 derives them from num_epoch
+steps: auto                      # updates to make; -1 derives them from num_epoch; auto is 300, or -1 if num_epoch is set
 total_tokens: None               # the run's length in tokens, in place of steps
 log_period: 10                   # steps between readable lines; metrics.jsonl has every step
 metrics_file: ""                 # a second copy of metrics.jsonl, at this path
@@ -71,7 +71,7 @@ attention_bias: false            # biases on queries, keys and values
 attention_output_bias: false     # a bias on attention's output projection
 attention_sink: false            # a learned score for each head that takes attention and gives nothing
 attention_output_gate: false     # multiply each head's output by a sigmoid gate
-attention_type: global           # global, or mla (latent attention, sized by the next five keys)
+attention_type: global           # global, local_sliding (needs sliding_window_size), or mla (latent attention, sized by the next five keys)
 q_lora_rank: 0                   # mla: width that queries pass through; 0 projects them directly
 kv_lora_rank: 512                # mla: width of the latent that keys and values come from
 qk_nope_head_dim: 128            # mla: the part of a query or key head that is not rotated
@@ -123,10 +123,10 @@ shared_expert_gate: false        # multiply the shared experts' output by a sigm
 routed_score_func: softmax       # softmax or sigmoid of the router's logits
 routed_scaling_factor: 1.0       # multiplies the chosen experts' weights
 routed_bias: false               # a bias that steers the choice of experts but not their weights
-routed_bias_update_rate: 0.0     # each step moves that bias this far towards an even load
+routed_bias_update_rate: auto    # each step moves that bias this far towards an even load; auto is 0.001 with routed_bias
 n_routing_groups: -1             # groups of experts; -1 for none
 topk_routing_group: -1           # groups among which a token may choose its experts
-load_balance_loss_weight: 0.0    # weight of the loss that spreads tokens over the experts
+load_balance_loss_weight: auto   # weight of the loss that spreads tokens over the experts; auto is 0.01 unless that bias moves
 use_random_routing: false        # send tokens to random experts, for benchmarks on synthetic data
 mtp_num_layers: 0                # extra layers that each predict one token further ahead in training
 mtp_loss_scaling_factor: 0.1     # weight of their mean loss
@@ -143,7 +143,7 @@ scan_layers: auto                # loop over layers (compiles faster) or unroll 
 per_device_batch_size: 8         # rows that a device takes at once; a fraction suits tensor parallelism
 global_batch_size: None          # rows an update, on any hardware; wins over per_device_batch_size
 batch_devices: None              # the devices that the batch keys are for; a run keeps its first count, and so its rows
-max_target_length: 128           # tokens a row
+max_target_length: auto          # tokens a row; auto is 128, or the context of a preset or of published weights, up to 2048
 gradient_accumulation_steps: 1   # microbatches an update
 ici_data_parallelism: 1          # within a slice: copies of the model; one ici key may be -1 for the rest
 ici_fsdp_parallelism: -1         # within a slice: ways to shard parameters, optimizer state and rows
@@ -184,7 +184,7 @@ mla_kv: remat                    # its keys and values
 
 # ---- Optimizer
 opt_type: adamw                  # adamw, muon, adafactor or sgd
-learning_rate: 3e-3              # the schedule's peak
+learning_rate: auto              # the schedule's peak; auto is 3e-4 * 4096 / width, 3e-3 at most, and a tenth of that with load_parameters_path
 lr_schedule_type: cosine         # cosine, or wsd (warm up, stay, decay)
 warmup_steps_fraction: 0.1       # share of the schedule spent rising from zero
 learning_rate_final_fraction: 0.1  # the last rate, as a share of the peak
@@ -240,7 +240,7 @@ data_encoding: ""                # the encoding of text files, such as utf-16 or
 max_bad_documents: 0             # broken rows that may be passed over
 use_sft: false                   # read train_data_columns=[prompt,completion] as a conversation, not as two texts to join
 sft_train_on_completion_only: false  # in prompt-and-completion and messages data, learn only the completions
-tokenizer_path: bytes            # bytes, a tokenizer file or folder, or a Hugging Face name
+tokenizer_path: bytes            # bytes, a tokenizer file or folder, or a Hugging Face name; presets and weights bring their own
 tokenizer_type: auto             # huggingface, sentencepiece or tiktoken; auto goes by the file's name
 tiktoken_family: ""              # whose rules an unpublished tiktoken file follows: gpt2, cl100k, o200k, llama3 or qwen
 add_bos: true                    # start each document with the tokenizer's BOS
@@ -264,7 +264,7 @@ eval_task_layouts: []            # for a task whose fields leave its prompt in d
 record_internal_nn_metrics: 0    # steps between records of each layer's norms; 0 for none
 target_eval_loss: 0.0            # stop when eval/avg_loss reaches this; 0 never stops
 monitor_metric: eval/avg_loss    # ranks checkpoints and drives early stopping
-monitor_mode: min                # min or max: which direction is better; unset, max for an accuracy of eval_tasks
+monitor_mode: auto               # min or max: which direction is better; auto knows a loss, a perplexity and an accuracy
 early_stopping_patience: 0       # stop after this many evaluations without improvement; 0 never stops
 early_stopping_min_delta: 0.0    # the smallest change that counts as an improvement
 

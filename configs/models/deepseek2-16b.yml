@@ -1,4 +1,5 @@
 # deepseek-ai/DeepSeek-V2-Lite
+tokenizer_path: deepseek-ai/DeepSeek-V2-Lite
 base_emb_dim: 2048
 base_mlp_dim: 10944
 base_num_decoder_layers: 27

@@ -1,5 +1,6 @@
 # deepseek-ai/DeepSeek-V3, without its layer of multi-token prediction (mtp_num_layers: 1)
 base_config: deepseek2-16b.yml
+tokenizer_path: deepseek-ai/DeepSeek-V3
 base_emb_dim: 7168
 base_mlp_dim: 18432
 base_num_decoder_layers: 61

@@ -1,5 +1,6 @@
 # google/gemma-2-27b
 base_config: gemma2-2b.yml
+tokenizer_path: google/gemma-2-27b
 base_emb_dim: 4608
 base_mlp_dim: 36864
 base_num_decoder_layers: 46

@@ -1,4 +1,5 @@
 # google/gemma-2-2b
+tokenizer_path: google/gemma-2-2b
 base_emb_dim: 2304
 base_mlp_dim: 9216
 base_num_decoder_layers: 26

@@ -1,4 +1,5 @@
 # google/gemma-3-1b-pt
+tokenizer_path: google/gemma-3-1b-pt
 base_emb_dim: 1152
 base_mlp_dim: 6912
 base_num_decoder_layers: 26

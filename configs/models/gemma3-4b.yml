@@ -1,5 +1,6 @@
 # The text model of google/gemma-3-4b-pt
 base_config: gemma3-1b.yml
+tokenizer_path: google/gemma-3-4b-pt
 base_emb_dim: 2560
 base_mlp_dim: 10240
 base_num_decoder_layers: 34

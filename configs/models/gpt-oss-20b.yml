@@ -1,4 +1,5 @@
 # openai/gpt-oss-20b
+tokenizer_path: openai/gpt-oss-20b
 base_emb_dim: 2880
 base_mlp_dim: 2880
 base_num_decoder_layers: 24

@@ -1,4 +1,5 @@
 # openai-community/gpt2
+tokenizer_path: openai-community/gpt2
 base_emb_dim: 768
 base_mlp_dim: 3072
 base_num_decoder_layers: 12

@@ -1,5 +1,6 @@
 # moonshotai/Kimi-K2-Base
 base_config: deepseek3-671b.yml
+tokenizer_path: moonshotai/Kimi-K2-Base
 base_num_query_heads: 64
 base_num_kv_heads: 64
 vocab_size: 163840

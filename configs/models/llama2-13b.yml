@@ -1,5 +1,6 @@
 # meta-llama/Llama-2-13b-hf
 base_config: llama2-7b.yml
+tokenizer_path: meta-llama/Llama-2-13b-hf
 base_emb_dim: 5120
 base_mlp_dim: 13824
 base_num_decoder_layers: 40

@@ -1,4 +1,5 @@
 # meta-llama/Llama-2-7b-hf
+tokenizer_path: meta-llama/Llama-2-7b-hf
 base_emb_dim: 4096
 base_mlp_dim: 11008
 base_num_decoder_layers: 32

@@ -1,4 +1,5 @@
 # meta-llama/Meta-Llama-3-8B
+tokenizer_path: meta-llama/Meta-Llama-3-8B
 base_emb_dim: 4096
 base_mlp_dim: 14336
 base_num_decoder_layers: 32

@@ -1,5 +1,6 @@
 # meta-llama/Llama-3.2-1B
 base_config: llama3.1-8b.yml
+tokenizer_path: meta-llama/Llama-3.2-1B
 base_emb_dim: 2048
 base_mlp_dim: 8192
 base_num_decoder_layers: 16

@@ -1,5 +1,6 @@
 # mistralai/Mixtral-8x22B-Instruct-v0.1
 base_config: mixtral-8x7b.yml
+tokenizer_path: mistralai/Mixtral-8x22B-Instruct-v0.1
 base_emb_dim: 6144
 base_mlp_dim: 16384
 base_num_decoder_layers: 56

@@ -1,4 +1,5 @@
 # mistralai/Mixtral-8x7B-v0.1
+tokenizer_path: mistralai/Mixtral-8x7B-v0.1
 base_emb_dim: 4096
 base_mlp_dim: 14336
 base_num_decoder_layers: 32

@@ -1,5 +1,6 @@
 # allenai/OLMo-2-1124-13B
 base_config: olmo2-7b.yml
+tokenizer_path: allenai/OLMo-2-1124-13B
 base_emb_dim: 5120
 base_mlp_dim: 13824
 base_num_decoder_layers: 40

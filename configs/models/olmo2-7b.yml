@@ -1,4 +1,5 @@
 # allenai/OLMo-2-1124-7B
+tokenizer_path: allenai/OLMo-2-1124-7B
 base_emb_dim: 4096
 base_mlp_dim: 11008
 base_num_decoder_layers: 32

@@ -1,5 +1,6 @@
 # allenai/Olmo-3-1125-32B
 base_config: olmo3-7b.yml
+tokenizer_path: allenai/Olmo-3-1125-32B
 base_emb_dim: 5120
 base_mlp_dim: 27648
 base_num_decoder_layers: 64

@@ -1,5 +1,6 @@
 # allenai/Olmo-3-1025-7B
 base_config: olmo3-7b-pt.yml
+tokenizer_path: allenai/Olmo-3-1025-7B
 rope_type: yarn
 rope_factor: 8
 original_max_position_embeddings: 8192

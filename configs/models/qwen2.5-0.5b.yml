@@ -1,5 +1,6 @@
 # Qwen/Qwen2.5-0.5B
 base_config: qwen2.5-7b.yml
+tokenizer_path: Qwen/Qwen2.5-0.5B
 base_emb_dim: 896
 base_mlp_dim: 4864
 base_num_decoder_layers: 24

@@ -1,5 +1,6 @@
 # Qwen/Qwen2.5-1.5B
 base_config: qwen2.5-7b.yml
+tokenizer_path: Qwen/Qwen2.5-1.5B
 base_emb_dim: 1536
 base_mlp_dim: 8960
 base_num_query_heads: 12

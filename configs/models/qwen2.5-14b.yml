@@ -1,5 +1,6 @@
 # Qwen/Qwen2.5-14B
 base_config: qwen2.5-7b.yml
+tokenizer_path: Qwen/Qwen2.5-14B
 base_emb_dim: 5120
 base_mlp_dim: 13824
 base_num_decoder_layers: 48

@@ -1,4 +1,5 @@
 # Qwen/Qwen2.5-7B
+tokenizer_path: Qwen/Qwen2.5-7B
 base_emb_dim: 3584
 base_mlp_dim: 18944
 base_num_decoder_layers: 28

@@ -1,5 +1,6 @@
 # Qwen/Qwen3-0.6B
 base_config: qwen3-8b.yml
+tokenizer_path: Qwen/Qwen3-0.6B
 base_emb_dim: 1024
 base_mlp_dim: 3072
 base_num_decoder_layers: 28

@@ -1,5 +1,6 @@
 # Qwen/Qwen3-30B-A3B
 base_config: qwen3-8b.yml
+tokenizer_path: Qwen/Qwen3-30B-A3B
 base_emb_dim: 2048
 base_num_decoder_layers: 48
 base_num_kv_heads: 4

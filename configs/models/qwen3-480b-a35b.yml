@@ -1,5 +1,6 @@
 # Qwen/Qwen3-Coder-480B-A35B-Instruct
 base_config: qwen3-30b-a3b.yml
+tokenizer_path: Qwen/Qwen3-Coder-480B-A35B-Instruct
 base_emb_dim: 6144
 base_num_decoder_layers: 62
 base_num_query_heads: 96

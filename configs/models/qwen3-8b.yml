@@ -1,4 +1,5 @@
 # Qwen/Qwen3-8B
+tokenizer_path: Qwen/Qwen3-8B
 base_emb_dim: 4096
 base_mlp_dim: 12288
 base_num_decoder_layers: 36

@@ -1,4 +1,5 @@
 # Qwen/Qwen3-Next-80B-A3B-Instruct, without its layer of multi-token prediction (mtp_num_layers: 1)
+tokenizer_path: Qwen/Qwen3-Next-80B-A3B-Instruct
 base_emb_dim: 2048
 base_mlp_dim: 5120
 base_num_decoder_layers: 48

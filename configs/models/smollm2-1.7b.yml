@@ -1,5 +1,6 @@
 # HuggingFaceTB/SmolLM2-1.7B
 base_config: smollm2-135m.yml
+tokenizer_path: HuggingFaceTB/SmolLM2-1.7B
 base_emb_dim: 2048
 base_mlp_dim: 8192
 base_num_decoder_layers: 24

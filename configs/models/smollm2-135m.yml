@@ -1,4 +1,5 @@
 # HuggingFaceTB/SmolLM2-135M
+tokenizer_path: HuggingFaceTB/SmolLM2-135M
 base_emb_dim: 576
 base_mlp_dim: 1536
 base_num_decoder_layers: 30

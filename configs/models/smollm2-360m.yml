@@ -1,5 +1,6 @@
 # HuggingFaceTB/SmolLM2-360M
 base_config: smollm2-135m.yml
+tokenizer_path: HuggingFaceTB/SmolLM2-360M
 base_emb_dim: 960
 base_mlp_dim: 2560
 base_num_decoder_layers: 32

@@ -1,4 +1,5 @@
 # HuggingFaceTB/SmolLM3-3B
+tokenizer_path: HuggingFaceTB/SmolLM3-3B
 base_emb_dim: 2048
 base_mlp_dim: 11008
 base_num_decoder_layers: 36

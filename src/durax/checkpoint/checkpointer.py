@@ -33,7 +33,7 @@ from durax.checkpoint.retention import Retention
 from durax.checkpoint.rewinds import Rewind
 from durax.checkpoint.snapshot import take_snapshot
 from durax.checkpoint.writer import COPY, Order, Writer, timing
-from durax.config import Config
+from durax.config import Config, storable
 from durax.errors import DuraxError
 from durax.logging import EventLog
 from durax.parallel import hosts
@@ -84,6 +84,8 @@ class Checkpointer:
         """The newest good checkpoint of either tier. None only for a run that has had none."""
         self._finish_all()
         started = time.time()
+        if config:  # it is resolved by now, with the run's own rules for what to save and keep
+            self._retention.policy = Policy(config.checkpoint, config.evaluation)
 
         def check(manifest: Manifest) -> None:
             source = f"checkpoint {manifest.step}"
@@ -161,7 +163,7 @@ class Checkpointer:
         finite = {k: float(v) for k, v in (metrics or {}).items() if math.isfinite(v)}
         manifest = Manifest(
             step, list(reasons), finite, self._clock(), self._timers.backup,
-            config.values(), _copy(progress), arrays={}, files={},
+            storable(config), _copy(progress), arrays={}, files={},
         )  # fmt: skip
         if not local or self._must_precede_local(reasons):
             self._writer.finish()

@@ -3,8 +3,8 @@ import itertools
 
 from durax.cli.arguments import parse_with_config
 from durax.config import Config
-from durax.config.checks import mesh_conflicts
 from durax.config.schema import MESH_AXES
+from durax.config.validation import mesh_conflicts
 from durax.data.tokenizer import Tokenizer
 
 _PARAMETERS_FOR_ONE_DEVICE = 10**9

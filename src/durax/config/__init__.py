@@ -1,7 +1,7 @@
 """Flat keys outside, small typed sections inside. Imports no JAX, so mistakes are reported fast."""
 
 from durax.config.config import Config
-from durax.config.loading import default_values, load_config, load_config_from_arguments, stored
+from durax.config.loading import default_values, load_config, load_config_from_arguments
 from durax.config.schema import (
     CampaignConfig,
     CheckpointConfig,
@@ -18,6 +18,7 @@ from durax.config.schema import (
     RunConfig,
     SamplingConfig,
 )
+from durax.config.stored import storable, stored
 
 __all__ = [
     "CampaignConfig",
@@ -38,5 +39,6 @@ __all__ = [
     "default_values",
     "load_config",
     "load_config_from_arguments",
+    "storable",
     "stored",
 ]

@@ -1,69 +1,30 @@
-"""The resolved config: typed sections, and where each value came from."""
+"""The checked config, and the ways to get another from it."""
 
 import dataclasses
 import os
+import sys
 from collections.abc import Mapping
 from typing import Any
 
 import pydantic
 import yaml
 
-from durax.config import mistakes, monitoring, schema
-from durax.config.checks import find_conflicts
-from durax.config.origins import DEFAULT as DEFAULT
-from durax.config.origins import Origin, Setting
-from durax.errors import ConfigError
-
-CONFIG_VERSION = 1
+from durax.config import schema, validation, variables
+from durax.config.derived import AUTO, derived_settings
+from durax.config.settings import (
+    CONFIG_VERSION,
+    DEFAULT,
+    Layer,
+    Origin,
+    Sections,
+    Setting,
+    Settings,
+)
 
 
 @dataclasses.dataclass(frozen=True)
-class Config:
+class Config(Sections):
     """Every setting of a run. `config.model.head_dim` and `config.head_dim` are the same value."""
-
-    run: schema.RunConfig
-    campaign: schema.CampaignConfig
-    plugins: schema.PluginConfig
-    model: schema.ModelConfig
-    execution: schema.ExecutionConfig
-    optimizer: schema.OptimizerConfig
-    data: schema.DataConfig
-    evaluation: schema.EvaluationConfig
-    checkpoint: schema.CheckpointConfig
-    faults: schema.FaultConfig
-    logging: schema.LoggingConfig
-    sampling: schema.SamplingConfig
-    launch: schema.LaunchConfig
-    model_registry: schema.RegistryConfig
-    origins: Mapping[str, Origin] = dataclasses.field(compare=False, repr=False)
-
-    @classmethod
-    def from_settings(cls, settings: Mapping[str, Setting]) -> "Config":
-        config, bad_values = cls.unchecked(settings)
-        if config is None:
-            raise mistakes.report(list(bad_values.values()))
-        if conflicts := [str(config.error(*conflict)) for conflict in find_conflicts(config)]:
-            raise mistakes.report(conflicts)
-        return monitoring.with_implied_mode(config)
-
-    @classmethod
-    def unchecked(cls, settings: Mapping[str, Setting]) -> tuple["Config | None", dict[str, str]]:
-        """The config before the rules that span keys, or else a message for each bad value."""
-        sections: dict[str, Any] = {}
-        bad_values: dict[str, str] = {}
-        for name, section in schema.SECTIONS.items():
-            values = {key: settings[key].value for key in section.model_fields}
-            try:
-                sections[name] = section(**values)
-            except pydantic.ValidationError as error:
-                bad_values |= mistakes.bad_values(error, settings)
-        origins = {key: origin for key, (_, origin) in settings.items()}
-        return (None if bad_values else cls(**sections, origins=origins)), bad_values
-
-    def __getattr__(self, key: str) -> Any:
-        if key not in schema.SECTION_OF_KEY:
-            raise AttributeError(f"there is no config key `{key}`")
-        return getattr(getattr(self, schema.SECTION_OF_KEY[key]), key)
 
     @property
     def run_dir(self) -> str:
@@ -74,81 +35,128 @@ class Config:
         beside_the_runs = os.path.join(self.run.base_output_directory, "token_cache")
         return absolute(self.data.data_cache_dir or beside_the_runs)
 
-    def is_default(self, key: str) -> bool:
-        """Whether nobody has set this key."""
-        return self.origins[key].is_default
-
-    def values(self) -> dict[str, Any]:
-        """Every key with its value, in types that JSON can hold."""
-        sections = (getattr(self, name).model_dump(mode="json") for name in schema.SECTIONS)
-        return {key: value for section in sections for key, value in section.items()}
+    @property
+    def lacks_tokenizer(self) -> bool:
+        """Whether a preset or weights sized the vocabulary, and nothing names its tokenizer."""
+        is_sized = self.origins["vocab_size"].layer in (Layer.PRESET, Layer.CHECKPOINT)
+        return is_sized and self.is_default("tokenizer_path")
 
     def replace(self, **overrides: Any) -> "Config":
         """A checked copy with other values. Presets are not read again."""
         return self.updated(overrides, "Python")
 
-    def updated(self, values: Mapping[str, Any], origin: str) -> "Config":
+    def updated(self, values: Mapping[str, Any], origin: Origin | str) -> "Config":
         """A checked copy. `origin` says who set the values; DEFAULT leaves them open to others."""
-        if unknown := sorted(values.keys() - schema.SECTION_OF_KEY.keys()):
-            raise mistakes.report([mistakes.unknown_key(key, origin) for key in unknown])
         origin = origin if isinstance(origin, Origin) else Origin(origin)
+        if unknown := sorted(values.keys() - schema.SECTION_OF_KEY.keys()):
+            raise validation.report([validation.unknown_key(key, origin) for key in unknown])
+        config, bad = self.unchecked({key: Setting(value, origin) for key, value in values.items()})
+        if mistakes := [*bad.values(), *validation.conflicts(config, ignoring=bad)]:
+            raise validation.report(mistakes)
+        return config
+
+    def resolved(self, values: Mapping[str, Any], source: str) -> "Config":
+        """With the values that weights or a run bring, which is the last layer to arrive.
+
+        The checks that waited for these values are made now.
+        """
+        config = dataclasses.replace(self, is_resolved=True)
+        return config.updated(values, Origin(source, Layer.CHECKPOINT))
+
+    def unchecked(self, changes: Settings) -> tuple["Config", dict[str, str]]:
+        """A copy with the changes whose values are good, and a message for each other one."""
         settings = {key: Setting(value, self.origins[key]) for key, value in self.values().items()}
-        return Config.from_settings(settings | {k: Setting(v, origin) for k, v in values.items()})
-
-    def adopt(self, values: Mapping[str, Any], source: str) -> "Config":
-        """Take the values that come with some weights. A key that was set otherwise is an error."""
-        adopted = self.updated(values, source)
-        for key in values:
-            ours, theirs = getattr(self, key), getattr(adopted, key)
-            left_open = self.is_default(key) or (key == "vocab_size" and ours == -1)
-            if ours != theirs and not left_open:
-                raise self.error(f"{source} has {key}={theirs}. Remove the setting.", key)
-        return adopted
-
-    def error(self, problem: str, *keys: str) -> ConfigError:
-        """An error that shows these keys' values and where each was set."""
-        settings = (mistakes.quoted(k, Setting(getattr(self, k), self.origins[k])) for k in keys)
-        return ConfigError(f"{', '.join(settings)}: {problem}")
+        for key in AUTO:
+            if self.origins[key].layer is Layer.DERIVED:
+                settings[key] = Setting("auto", DEFAULT)
+        config, bad = parse(settings | changes, self.is_resolved)
+        if config is None:
+            good = {key: setting for key, setting in changes.items() if key not in bad}
+            config, _ = parse(settings | good, self.is_resolved)
+            assert config is not None
+        return config, bad
 
     def portable(self) -> "Config":
         """The same run, with local paths that mean the same from any working folder."""
-        paths = {"base_output_directory": absolute(self.run.base_output_directory)}
+        keys = ["base_output_directory"]
         mixtures = [self.data.train_files, *(phase.get("train_files") for phase in self.phases)]
         if any(mixtures) or self.data.eval_files or self.evaluation.eval_tasks:
-            paths["dataset_path"] = absolute(self.data.dataset_path)
+            keys.append("dataset_path")
         for key in ("data_cache_dir", "metrics_file", "local_checkpoint_directory"):
             if getattr(self, key):
-                paths[key] = absolute(getattr(self, key))
+                keys.append(key)
         for key in ("tokenizer_path", "load_parameters_path", "load_full_state_path"):
             # These may also be names (`bytes`, `org/model`), which have to stay as they are.
             if getattr(self, key) != "bytes" and os.path.exists(getattr(self, key)):
-                paths[key] = absolute(getattr(self, key))
-        return dataclasses.replace(self.updated(paths, DEFAULT), origins=self.origins)
+                keys.append(key)
+        paths = {key: Setting(absolute(getattr(self, key)), self.origins[key]) for key in keys}
+        return self.unchecked(paths)[0]
+
+    def written(self) -> dict[str, Any]:
+        """`values()`, as a file or a command line has to spell them to get this config."""
+        values = variables.escaped(self.values())
+        for network in ("ici", "dcn"):
+            keys = (f"{network}_{axis}_parallelism" for axis in schema.MESH_AXES)
+            open_keys = [key for key in keys if values[key] == -1]
+            if len(open_keys) > 1:  # once written, the default -1 would no longer give way
+                values |= {key: 1 for key in open_keys if self.is_default(key)}
+        if not self.is_chosen("batch_devices"):
+            del values["batch_devices"]  # a copy of the file must not bind a run on other hardware
+        return values
 
     def to_yaml(self) -> str:
         """A config file that gives these values, with the origin of each that isn't a default."""
         lines = [f"config_version: {CONFIG_VERSION}"]
-        values = self.values()
-        for network in ("ici", "dcn"):
-            keys = (f"{network}_{axis}_parallelism" for axis in schema.MESH_AXES)
-            open_keys = [key for key in keys if values[key] == -1]
-            if len(open_keys) > 1:  # in a file, the default -1 would no longer give way
-                values |= {key: 1 for key in open_keys if self.is_default(key)}
-        for key, value in values.items():
-            comment = "" if self.is_default(key) else f"  # {' '.join(self.origins[key].split())}"
+        for key, value in self.written().items():
+            origin = self.origins[key]
+            comment = "" if origin == DEFAULT else f"  # {' '.join(origin.label.split())}"
             lines.append(f"{key}: {_as_yaml(value)}{comment}")
         return "\n".join(lines) + "\n"
+
+
+def parse(settings: Settings, is_resolved: bool = False) -> tuple[Config | None, dict[str, str]]:
+    """The typed and the derived values, or else a message for each bad one."""
+    auto_keys = [key for key in AUTO if str(settings[key].value).lower() == "auto"]
+    values = {key: setting.value for key, setting in settings.items()}
+    values |= {key: AUTO[key].placeholder for key in auto_keys}
+    sections: dict[str, Any] = {}
+    bad: dict[str, str] = {}
+    for name, section in schema.SECTIONS.items():
+        try:
+            sections[name] = section(**{key: values[key] for key in section.model_fields})
+        except pydantic.ValidationError as error:
+            bad |= validation.bad_values(error, settings)
+    if bad:
+        return None, bad
+
+    origins = {key: setting.origin for key, setting in settings.items()}
+    derived = derived_settings(Sections(**sections, origins=origins), auto_keys)
+    for key, (value, origin) in derived.items():
+        name, origins[key] = schema.SECTION_OF_KEY[key], origin
+        sections[name] = sections[name].model_copy(update={key: value})
+    return Config(**sections, origins=origins, is_resolved=is_resolved), {}
 
 
 def absolute(path: str) -> str:
     return path.rstrip("/") if "://" in path else os.path.abspath(os.path.expanduser(path))
 
 
+class _Dumper(yaml.SafeDumper):
+    def represent_data(self, data: Any) -> yaml.Node:
+        # An alias stands for an object that was seen before, so equal texts have to be one.
+        return super().represent_data(sys.intern(data) if isinstance(data, str) else data)
+
+    def ignore_aliases(self, data: Any) -> bool:
+        """Phases may repeat a long list of files, which is written once."""
+        return not (isinstance(data, str) and len(data) > 200)
+
+
 def _as_yaml(value: Any) -> str:
     # Double quotes keep text with line breaks, on one line, ahead of the origin comment.
     style = '"' if isinstance(value, str) and not value.isprintable() else None
-    flow = yaml.safe_dump(
+    flow = yaml.dump(
         [value],
+        Dumper=_Dumper,
         default_flow_style=True,
         default_style=style,
         width=float("inf"),

@@ -4,9 +4,9 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from durax.config.checks import mesh_conflicts
 from durax.config.config import Config
 from durax.config.schema import MESH_AXES
+from durax.config.validation import mesh_conflicts
 
 BATCH_AXES = ("diloco", "data", "pipeline", "fsdp", "expert")
 BATCH_KEYS = ("per_device_batch_size", "global_batch_size", "gradient_accumulation_steps")

@@ -9,11 +9,14 @@ from typing import Any
 
 import yaml
 
-from durax.config.config import CONFIG_VERSION
-from durax.config.origins import Origin, Setting
+from durax.config.config import Config, parse
+from durax.config.schema import SECTION_OF_KEY
+from durax.config.settings import DEFAULT, Origin, Setting, Settings
+from durax.config.validation import report, unknown_key
 from durax.errors import ConfigError
 
 MAX_FILE_BYTES = 256 * 1024
+_WRITTEN_BY_DURAX = b"config_version: "  # a run's own file loads, whatever its size
 _DEEPEST = 3  # a list, in a phase, in the list of phases
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -33,7 +36,27 @@ def locate(name: str, folder: str = "") -> str | None:
         return bundled if bundled and not storage.path(path).exists() else path
 
 
-def read_settings(path: str, mistakes: list[str]) -> dict[str, Setting]:
+@functools.cache
+def default_settings() -> Settings:
+    path, mistakes = BUNDLED / "base.yml", list[str]()
+    settings = read_settings(str(path), mistakes)
+    for key in settings.keys() - SECTION_OF_KEY.keys():
+        mistakes.append(unknown_key(key, settings[key].origin))
+    for key in SECTION_OF_KEY.keys() - settings.keys():
+        mistakes.append(f"{path} holds the defaults, but `{key}` is missing there")
+    if mistakes := mistakes or list(parse(settings)[1].values()):
+        raise report(mistakes)
+    return {key: Setting(value, DEFAULT) for key, (value, _) in settings.items()}
+
+
+@functools.cache
+def default_config() -> Config:
+    config, _ = parse(default_settings())
+    assert config is not None
+    return config
+
+
+def read_settings(path: str, mistakes: list[str]) -> Settings:
     """A file that can't be read raises. Lesser mistakes join the list."""
     root = _parse(path)
     if root is None:
@@ -42,7 +65,7 @@ def read_settings(path: str, mistakes: list[str]) -> dict[str, Setting]:
         raise ConfigError(
             f"{path} should hold one `key: value` a line, with a space after the colon"
         )
-    settings: dict[str, Setting] = {}
+    settings: Settings = {}
     visits = itertools.count()
     for key_node, value_node in root.value:
         origin = Origin(f"{path}:{key_node.start_mark.line + 1}", file=path)
@@ -53,12 +76,6 @@ def read_settings(path: str, mistakes: list[str]) -> dict[str, Setting]:
                 f"`{key}` is set twice, at {settings[key].origin} and {origin}. Keep one."
             )
         settings[key] = Setting(_text_of(value_node, visits), origin)
-    version = settings.pop("config_version", None)
-    if version and version.value != str(CONFIG_VERSION):
-        raise ConfigError(
-            f"config_version={version.value} (from {version.origin}): "
-            f"this Durax reads version {CONFIG_VERSION}. Upgrade Durax."
-        )
     return settings
 
 
@@ -71,9 +88,10 @@ def _parse(path: str) -> yaml.Node | None:
         else:
             with open(path, "rb") as file:
                 content = file.read(MAX_FILE_BYTES + 1)
+                content += file.read() if content.startswith(_WRITTEN_BY_DURAX) else b""
     except OSError as error:
         raise ConfigError(f"can't read the config file {path}: {error.strerror or error}") from None
-    if len(content) > MAX_FILE_BYTES:
+    if len(content) > MAX_FILE_BYTES and not content.startswith(_WRITTEN_BY_DURAX):
         raise ConfigError(f"{path} is too large for a config file: over {MAX_FILE_BYTES} bytes")
     try:
         # Given bytes, PyYAML reads UTF-8 and UTF-16, with any line ending.

@@ -1,22 +1,23 @@
 """Stacking the layers: defaults, preset, the user's files, M_ variables, overrides."""
 
-import functools
+import dataclasses
 import logging
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from durax.config import maxtext, monitoring, variables
-from durax.config.checks import find_conflicts
+from durax.config import maxtext, variables
 from durax.config.config import Config
-from durax.config.files import BUNDLED, locate, read_settings
+from durax.config.files import BUNDLED, default_config, default_settings, locate, read_settings
 from durax.config.maxtext_keys import ALIASES
-from durax.config.mistakes import quoted, report, suggestion, unknown_key
-from durax.config.origins import DEFAULT, Origin, Setting, Settings
-from durax.config.phases import mistakes_in_phases, read_phases
+from durax.config.phases import mistakes_in_phases
 from durax.config.schema import SECTION_OF_KEY
-from durax.config.unused import unused_settings
+from durax.config.settings import Layer, Origin, Setting, Settings, quoted
+from durax.config.stored import REMOVED_KEYS, from_version_1, version_of
+from durax.config.unused import check_unused
+from durax.config.validation import conflicts, report, suggestion, unknown_key
 from durax.errors import ConfigError
+from durax.redaction import without_passwords
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +26,7 @@ PRESETS = BUNDLED / "configs" / "models"
 
 def load_config(path: str | os.PathLike[str] | None = None, /, **overrides: Any) -> Config:
     """Read a config file, or only the defaults, and apply `key=value` overrides on top."""
-    return _resolve(path, {k: Setting(v, Origin("Python")) for k, v in overrides.items()})
+    return _load(path, {k: Setting(v, Origin("Python")) for k, v in overrides.items()})
 
 
 def load_config_from_arguments(arguments: Sequence[str]) -> Config:
@@ -37,13 +38,12 @@ def load_config_from_arguments(arguments: Sequence[str]) -> Config:
         if position == 0 and (not equals or (not key.isidentifier() and locate(argument))):
             path = argument
         elif not equals:
-            raise ConfigError(f"`{argument}` should be key=value, with no space around the `=`")
+            shown = without_passwords(argument)
+            raise ConfigError(f"`{shown}` should be key=value, with no space around the `=`")
         else:
-            # Scripts append overrides to their own arguments, so here a repeat is no mistake.
-            if key in overrides and overrides[key].value != value:
-                logger.warning("%s is on the command line twice; the last value counts", key)
+            # Scripts append overrides to their own arguments, so of a repeated key the last counts.
             overrides[key] = Setting(value, Origin("the command line"))
-    return _resolve(path, overrides)
+    return _load(path, overrides)
 
 
 def preset_names() -> list[str]:
@@ -52,15 +52,10 @@ def preset_names() -> list[str]:
 
 def default_values() -> dict[str, Any]:
     """Every key's default, as `Config.values()` gives it."""
-    return Config.from_settings(_defaults()).values()
+    return default_config().values()
 
 
-def stored(values: Mapping[str, Any]) -> dict[str, Any]:
-    """A stored config's values. A key that came after it was written had its default."""
-    return default_values() | {"data_reading_version": 1} | dict(values)
-
-
-def _resolve(path: str | os.PathLike[str] | None, overrides: Settings) -> Config:
+def _load(path: str | os.PathLike[str] | None, overrides: Settings) -> Config:
     mistakes: list[str] = []
     files = _file_layers(os.fspath(path), "", [], mistakes) if path is not None else []
     chosen: Settings = {}
@@ -68,46 +63,40 @@ def _resolve(path: str | os.PathLike[str] | None, overrides: Settings) -> Config
     beneath: Settings = {}
     if files and maxtext.is_its_base_file(files[0]):
         # As in MaxText, these are defaults that a preset changes. Its empty values name nothing.
-        theirs = _in_our_keys(files.pop(0), foreign, mistakes)
+        theirs = _in_our_keys(files.pop(0), 0, foreign, mistakes)
         beneath = {k: s for k, s in theirs.items() if s.value and k != "tokenizer_type"}
-    for layer in (*files, _environment(os.environ), overrides):
-        chosen |= _in_our_keys(layer, foreign, mistakes)
+    for order, layer in enumerate((*files, _environment(os.environ), overrides), 1):
+        settings = _in_our_keys(layer, order, foreign, mistakes)
+        if _monitors_another_metric(chosen, settings):
+            chosen.pop("monitor_mode", None)
+        chosen |= settings
     preset = _preset((beneath | chosen).get("model_name"), mistakes)
-    settings = _defaults() | beneath | preset | chosen
-    translation = maxtext.translate(foreign, settings, _defaults() | preset)
+    settings = default_settings() | beneath | preset | chosen
+    translation = maxtext.translate(foreign, settings, default_settings() | preset)
     config = _checked(settings | translation.settings, mistakes + translation.mistakes)
-    phases = [phase.config for phase in read_phases(config)]
-    unused = unused_settings(phases, default_values())
-    for notice in (*translation.notices, *unused, *monitoring.notices(config.evaluation)):
+    for notice in (*translation.notices, *check_unused(config)):
         logger.warning("%s", notice)
     return config
 
 
+def _monitors_another_metric(earlier: Settings, later: Settings) -> bool:
+    first, second = earlier.get("monitor_metric"), later.get("monitor_metric")
+    return bool(first and second and first.value != second.value)
+
+
 def _checked(settings: Settings, mistakes: list[str]) -> Config:
     """The config, unless there are mistakes: these, or any in the settings."""
-    bad = variables.expand_paths(settings) | Config.unchecked(settings)[1]
     # With defaults in place of the bad values, the rules about the other keys can be checked too.
-    config, _ = Config.unchecked(settings | {key: _defaults()[key] for key in bad})
-    assert config is not None
-    conflicts = [c for c in find_conflicts(config) if bad.keys().isdisjoint(c[1:])]
-    found = [*mistakes, *bad.values(), *(str(config.error(*c)) for c in conflicts)]
-    if found := found + mistakes_in_phases(config, bad):
+    config, bad = default_config().unchecked(settings)
+    values = config.values()
+    expanded, problems = variables.expanded(values)
+    bad |= {key: str(config.error(problem, key)) for key, problem in problems.items()}
+    paths = {k: Setting(v, config.origins[k]) for k, v in expanded.items() if v != values[k]}
+    config, _ = config.unchecked(paths)
+    found = [*mistakes, *bad.values(), *conflicts(config, bad), *mistakes_in_phases(config, bad)]
+    if found:
         raise report(found)
-    return monitoring.with_implied_mode(config)
-
-
-@functools.cache
-def _defaults() -> Settings:
-    path, mistakes = BUNDLED / "base.yml", list[str]()
-    settings = read_settings(str(path), mistakes)
-    for key in settings.keys() - SECTION_OF_KEY.keys():
-        mistakes.append(unknown_key(key, settings[key].origin))
-    for key in SECTION_OF_KEY.keys() - settings.keys():
-        mistakes.append(f"{path} holds the defaults, but `{key}` is missing there")
-    mistakes = mistakes or list(Config.unchecked(settings)[1].values())
-    if mistakes:
-        raise report(mistakes)
-    return {key: Setting(value, DEFAULT) for key, (value, _) in settings.items()}
+    return config
 
 
 def _file_layers(
@@ -117,31 +106,47 @@ def _file_layers(
     path = locate(name, folder)
     if path is None:
         named_by = f", the base_config of {children[-1]}," if children else ""
-        raise ConfigError(f"the config file {name}{named_by} doesn't exist")
+        raise ConfigError(f"the config file {without_passwords(name)}{named_by} doesn't exist")
     if os.path.realpath(path) in map(os.path.realpath, children):
         raise ConfigError(f"base_config goes round in a cycle: {' -> '.join([*children, path])}")
     settings = read_settings(path, mistakes)
+    version = settings.pop("config_version", None)
+    if version and version_of(version.value, str(version.origin)) == 1:
+        settings = _migrated(settings, version.origin, os.path.basename(path) == "config.yml")
     parent = settings.pop("base_config", None)
-    defaults = _defaults()
-    # A copy of an earlier release's base.yml lacks the later keys, hence the low share.
-    is_copy = os.path.basename(path) == "base.yml" and len(settings) > len(defaults) / 4
-    if is_copy and parent is None:
-        # What a copy of base.yml leaves as it was is still a default, which a preset may change.
-        settings = {
-            k: s for k, s in settings.items() if k not in defaults or s.value != defaults[k].value
-        }
+    if parent is None and os.path.basename(path) == "base.yml":
+        settings = _edits_of_a_copy(settings)
     if parent is None or not parent.value:
         return [settings]
     try:
         parent_name = variables.expand(str(parent.value))
-    except variables.UnsetVariableError as error:
+    except ConfigError as error:
         raise ConfigError(f"{quoted('base_config', parent)}: {error}") from None
     parents = _file_layers(parent_name, os.path.dirname(path), [*children, path], mistakes)
     return [*parents, settings]
 
 
+def _migrated(settings: Settings, version: Origin, is_a_runs: bool) -> Settings:
+    values = from_version_1({key: value for key, (value, _) in settings.items()})
+    if is_a_runs:
+        # A run wrote its paths out in full, so only a `$` in front can be a variable's.
+        values |= variables.escaped({k: v for k, v in values.items() if str(v)[:1] != "$"})
+    origins = {key: origin for key, (_, origin) in settings.items()}
+    return {key: Setting(value, origins.get(key, version)) for key, value in values.items()}
+
+
+def _edits_of_a_copy(settings: Settings) -> Settings:
+    """What a full copy of base.yml leaves alone is still a default, which a preset may change."""
+    defaults = default_settings()
+    # A copy of an earlier release's base.yml lacks the later keys, hence the low share.
+    if len(settings) <= len(defaults) / 4:
+        return settings
+    unchanged = {k for k, s in settings.items() if k in defaults and s.value == defaults[k].value}
+    return {k: s for k, s in settings.items() if k not in unchanged and k not in REMOVED_KEYS}
+
+
 def _preset(model_name: Setting | None, mistakes: list[str]) -> Settings:
-    name, origin = model_name or _defaults()["model_name"]
+    name, origin = model_name or default_settings()["model_name"]
     if name == "default":
         return {}
     if name not in preset_names():
@@ -150,8 +155,8 @@ def _preset(model_name: Setting | None, mistakes: list[str]) -> Settings:
         return {}
     settings: Settings = {}
     for layer in _file_layers(f"{name}.yml", str(PRESETS), [], mistakes):
-        settings |= _in_our_keys(layer, {}, mistakes)
-    origin = Origin(f"the {name} preset", is_preset=True)
+        settings |= _in_our_keys(layer, 0, {}, mistakes)
+    origin = Origin(f"the {name} preset", Layer.PRESET)
     return {key: Setting(value, origin) for key, (value, _) in settings.items()}
 
 
@@ -165,23 +170,22 @@ def _environment(environment: Mapping[str, str]) -> Settings:
     return settings
 
 
-def _in_our_keys(layer: Settings, foreign: Settings, mistakes: list[str]) -> Settings:
+def _in_our_keys(layer: Settings, order: int, foreign: Settings, mistakes: list[str]) -> Settings:
     """The layer's settings under our names. Those that only MaxText has go into `foreign`."""
     settings: Settings = {}
-    for written_key, setting in layer.items():
+    for written_key, (value, origin) in layer.items():
         key = ALIASES.get(written_key, written_key)
-        if written_key in ALIASES and str(setting.value) == "None":
+        setting = Setting(value, dataclasses.replace(origin, order=order))
+        if written_key in ALIASES and str(value) == "None":
             continue  # MaxText's way of asking for the default
-        if written_key in ALIASES and setting.value:
+        if written_key in ALIASES and value:
             foreign[written_key] = setting
         if key not in SECTION_OF_KEY and maxtext.has_key(key):
             foreign[key] = setting
         elif key not in SECTION_OF_KEY:
-            mistakes.append(unknown_key(key, setting.origin))
-        elif key in settings and setting.value and settings[key].value:
-            mistakes.append(
-                f"`{written_key}` (from {setting.origin}) sets `{key}` again. Keep one."
-            )
-        elif setting.value or key not in settings:
+            mistakes.append(unknown_key(key, origin))
+        elif key in settings and value and settings[key].value:
+            mistakes.append(f"`{written_key}` (from {origin}) sets `{key}` again. Keep one.")
+        elif value or key not in settings:
             settings[key] = setting
     return settings

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 
 from durax.config import maxtext_keys
 from durax.config.maxtext_keys import ALIASES, OFF, KeyRule, decoder_block, preset_differences
-from durax.config.mistakes import quoted
-from durax.config.origins import Setting, Settings
+from durax.config.settings import Setting, Settings, quoted
 
 # MaxText's values of our keys, and ours that compute the same.
 _SAME_VALUES = {

@@ -8,11 +8,10 @@ from typing import Any
 
 import pydantic
 
-from durax.config.checks import find_conflicts
 from durax.config.config import Config
-from durax.config.mistakes import quoted, report, suggestion
-from durax.config.origins import Origin, Setting
 from durax.config.schema import SECTION_OF_KEY
+from durax.config.settings import DEFAULT, Layer, Origin, Setting, quoted
+from durax.config.validation import conflicts, report, suggestion
 from durax.config.values import Size
 from durax.errors import InputError
 
@@ -114,7 +113,8 @@ class _Reader:
                 note(f"{origin} (from {config.origins['phases']}) needs a `name`.")
             elif any(phase.name == name for phase in self.phases):
                 note(f"two phases are named `{name}`. Give each its own name.")
-            self.phases.append(self._phase(name, written, Origin(origin)))
+            labelled = dataclasses.replace(config.origins["phases"], label=origin)
+            self.phases.append(self._phase(name, written, labelled))
 
     def _phase(self, name: str, written: Mapping[str, Any], origin: Origin) -> Phase:
         for key in (key for key in written if key not in (*PHASE_KEYS, *_OWN_KEYS)):
@@ -147,22 +147,21 @@ class _Reader:
         return lengths
 
     def _config(self, values: Mapping[str, Any], origin: Origin) -> Config:
-        before = self.phases[-1].config if self.phases else self.top_level
-        inherited = {k: Setting(value, before.origins[k]) for k, value in before.values().items()}
-        settings = inherited | {key: Setting(value, origin) for key, value in values.items()}
-        config, bad = Config.unchecked(settings)
-        if config is None:
-            config, _ = Config.unchecked(settings | {key: inherited[key] for key in bad})
-            assert config is not None
+        before = self.phases[-1].config if self.phases else _with_auto_fixed(self.top_level)
+        config, bad = before.unchecked({k: Setting(value, origin) for k, value in values.items()})
+        reported = conflicts(before, self.bad_keys)
         self.bad_keys = (self.bad_keys - values.keys()) | bad.keys()
-        reported = list(find_conflicts(before))
-        conflicts = (
-            str(config.error(*conflict))
-            for conflict in find_conflicts(config)
-            if conflict not in reported and self.bad_keys.isdisjoint(conflict[1:])
-        )
-        self.mistakes += (f"in {origin}: {mistake}" for mistake in (*bad.values(), *conflicts))
+        new = (each for each in conflicts(config, self.bad_keys) if each not in reported)
+        self.mistakes += (f"in {origin}: {mistake}" for mistake in (*bad.values(), *new))
         return config
+
+
+def _with_auto_fixed(config: Config) -> Config:
+    """What a phase leaves unset carries over, and isn't derived again from what it sets."""
+    derived = (key for key, origin in config.origins.items() if origin.layer is Layer.DERIVED)
+    return dataclasses.replace(
+        config, origins={**config.origins, **dict.fromkeys(derived, DEFAULT)}
+    )
 
 
 def _implied_schedule(

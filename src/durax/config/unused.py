@@ -1,89 +1,124 @@
-"""Keys that do something only beside another. Setting one alone gets a warning."""
+"""Keys that do something only beside another.
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+Setting one alone is refused. If the user turned the other off in the same breath or later, as a
+sweep over optimizers does, the run is what was asked for, and the key only gets a notice.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 from durax.config.config import Config
+from durax.config.files import default_config
+from durax.config.phases import read_phases
 from durax.config.schema import ACTIVATION_KEYS, ARCHITECTURE_KEYS
+from durax.config.validation import report
 
 
-def _has_stages(config: Config) -> bool:
-    return (config.ici_pipeline_parallelism, config.dcn_pipeline_parallelism) != (1, 1)
+class _Need(NamedTuple):
+    what: str
+    switches: str  # the keys that decide whether it is there
+    is_there: Callable[[Config], Any]
+    keys: str
 
 
-# What is needed, whether a config has it, and the keys that need it.
-_NEEDS: list[tuple[str, Callable[[Config], Any], str]] = [
-    ("remat_policy=custom", lambda c: c.remat_policy == "custom", " ".join(ACTIVATION_KEYS)),
-    ("pipeline stages", _has_stages, "num_pipeline_microbatches num_layers_per_pipeline_stage"),
-    (
+def _on(switch: str, keys: str) -> _Need:
+    return _Need(switch, switch, lambda config: getattr(config, switch), keys)
+
+
+def _equal(switch: str, value: Any, keys: str) -> _Need:
+    return _Need(f"{switch}={value}", switch, lambda config: getattr(config, switch) == value, keys)
+
+
+_NEEDS = [
+    _equal("remat_policy", "custom", " ".join(ACTIVATION_KEYS)),
+    _Need(
+        "pipeline stages",
+        "ici_pipeline_parallelism dcn_pipeline_parallelism",
+        lambda c: (c.ici_pipeline_parallelism, c.dcn_pipeline_parallelism) != (1, 1),
+        "num_pipeline_microbatches num_layers_per_pipeline_stage",
+    ),
+    _on(
         "enable_rampup_batch_size",
-        lambda c: c.enable_rampup_batch_size,
         "per_device_batch_size_start per_device_batch_size_increment global_rampup_samples",
     ),
-    (
-        "enable_diloco",
-        lambda c: c.enable_diloco,
-        "diloco_sync_period diloco_outer_lr diloco_outer_momentum",
-    ),
-    (
-        "lr_schedule_type=wsd",
-        lambda c: c.lr_schedule_type == "wsd",
-        "wsd_decay_steps_fraction wsd_decay_style",
-    ),
-    (
-        "opt_type=muon",
-        lambda c: c.opt_type == "muon",
-        "muon_beta muon_weight_decay muon_consistent_rms",
-    ),
-    ("opt_type=sgd", lambda c: c.opt_type == "sgd", "sgd_momentum"),
-    (
+    _on("enable_diloco", "diloco_sync_period diloco_outer_lr diloco_outer_momentum"),
+    _equal("lr_schedule_type", "wsd", "wsd_decay_steps_fraction wsd_decay_style"),
+    _equal("opt_type", "muon", "muon_beta muon_weight_decay muon_consistent_rms"),
+    _equal("opt_type", "sgd", "sgd_momentum"),
+    _Need(
         "the built-in adamw or muon",
+        "opt_type optimizer_factory",
         lambda c: c.opt_type in ("adamw", "muon") and not c.optimizer_factory,
         "adam_b1 adam_b2 adam_eps adam_eps_root",
     ),
-    (
-        "skip_step_on_spikes",
-        lambda c: c.skip_step_on_spikes,
-        "skip_step_interval skip_step_scaling_factor",
-    ),
-    ("rollback_on_divergence", lambda c: c.rollback_on_divergence, "max_rollbacks"),
-    (
-        "rope_type=llama3.1",
-        lambda c: c.rope_type == "llama3.1",
+    _equal("dtype", "float16", "loss_scale_initial loss_scale_growth_interval"),
+    _on("skip_step_on_spikes", "skip_step_interval skip_step_scaling_factor"),
+    _on("rollback_on_divergence", "max_rollbacks"),
+    _on("early_stopping_patience", "early_stopping_min_delta"),
+    _equal("dataset_type", "files", "train_files eval_files hf_path"),
+    _equal(
+        "rope_type",
+        "llama3.1",
         "rope_scaling_factor rope_low_frequency_factor rope_high_frequency_factor "
         "rope_original_length",
     ),
-    (
-        "rope_type=yarn",
-        lambda c: c.rope_type == "yarn",
+    _equal(
+        "rope_type",
+        "yarn",
         "rope_factor original_max_position_embeddings beta_fast beta_slow mscale",
     ),
-    (
-        "attention_type=mla",
-        lambda c: c.attention_type == "mla",
+    _equal(
+        "attention_type",
+        "mla",
         "q_lora_rank kv_lora_rank qk_nope_head_dim qk_rope_head_dim v_head_dim",
     ),
-    ("sliding_window_size", lambda c: c.sliding_window_size, "sliding_window_pattern"),
-    (
+    _on("sliding_window_size", "sliding_window_pattern"),
+    _Need(
+        "a D in mixer_pattern",
+        "mixer_pattern",
+        lambda c: "D" in c.mixer_pattern,
+        "gdn_num_key_heads gdn_num_value_heads gdn_key_head_dim gdn_value_head_dim",
+    ),
+    _Need(
         "num_experts above 1",
+        "num_experts",
         lambda c: c.num_experts > 1,
         "base_moe_mlp_dim load_balance_loss_weight routed_score_func routed_scaling_factor",
     ),
 ]
+# base.yml says that these switches win, so giving both together needs no notice.
+_OVERRULED = [
+    _equal("total_tokens", None, "steps"),
+    _Need("phases=[]", "phases", lambda c: not c.phases, "steps"),
+    _equal("global_batch_size", None, "per_device_batch_size"),
+]
 
 
-def unused_settings(phases: Sequence[Config], defaults: Mapping[str, Any]) -> Iterator[str]:
-    """A notice for the keys that the user changed, and that none of the run's phases reads."""
-    last, values = phases[-1], phases[-1].values()  # a phase inherits the keys of those before
-    # Weights bring their architecture later, and the user's modules may read any of its keys.
-    own_modules = last.model_factory or last.attention_factory or last.mlp_factory
-    is_model_open = own_modules or last.load_parameters_path or last.load_full_state_path
-    for needed, is_there, names in _NEEDS:
-        keys = names.split()
-        if any(map(is_there, phases)) or (is_model_open and keys[0] in ARCHITECTURE_KEYS):
+def check_unused(config: Config) -> list[str]:
+    """Refuse the user's keys that no phase reads, but for those whose notices this returns."""
+    phases = [phase.config for phase in read_phases(config)]
+    last = phases[-1]  # a phase inherits the keys of those before
+    mistakes, notices = [], []
+    for need in (*_NEEDS, *_OVERRULED):
+        switches = need.switches.split()
+        if any(map(need.is_there, phases)) or any(map(last.awaits, switches)):
             continue
-        changed = [
-            key for key in keys if values[key] != defaults[key] and not last.origins[key].is_preset
-        ]
-        if changed:
-            yield f"{', '.join(changed)}: no effect without {needed}"
+        switched_at = max(last.origins[key].order if last.is_chosen(key) else 0 for key in switches)
+        for key in _given(last, need):
+            if last.origins[key].order > switched_at:
+                problem = f"this has no effect without {need.what}. Set that, or remove {key}"
+                mistakes.append(str(last.error(problem, key, *switches)))
+            elif need in _NEEDS:
+                notices.append(f"{key} has no effect without {need.what}")
+    if mistakes:
+        raise report(mistakes)
+    return notices
+
+
+def _given(config: Config, need: _Need) -> Iterator[str]:
+    has_own_modules = config.model_factory or config.attention_factory or config.mlp_factory
+    for key in filter(config.is_chosen, need.keys.split()):
+        is_changed = getattr(config, key) != getattr(default_config(), key)
+        is_read_by_module = has_own_modules and key in ARCHITECTURE_KEYS
+        if (is_changed or need in _OVERRULED) and not is_read_by_module:
+            yield key

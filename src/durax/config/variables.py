@@ -1,106 +1,81 @@
-"""Environment variables in paths: `${SCRATCH}/runs` and `$SCRATCH/runs`."""
+"""Environment variables in paths and addresses: `${SCRATCH}/runs`. `$$` is a plain `$`."""
 
-import contextlib
-import functools
-import logging
 import os
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from durax.config.mistakes import quoted
-from durax.config.origins import Setting, Settings
-from durax.errors import DuraxError
-
-logger = logging.getLogger(__name__)
+from durax.errors import ConfigError
+from durax.redaction import without_passwords
 
 # dataset_path comes before the keys whose relative paths start there.
 _PATH_KEYS = """
     base_output_directory metrics_file jax_cache_dir data_cache_dir local_checkpoint_directory
-    load_parameters_path load_full_state_path tokenizer_path registry_uri hf_path hf_data_dir
-    dataset_path
+    load_parameters_path load_full_state_path tokenizer_path hf_path hf_data_dir
+    ray_address cloud_logging_endpoint dataset_path
 """.split()
-_DATA_KEYS = ("train_files", "eval_files", "eval_tasks")
+_DATA_KEYS = ("train_files", "eval_files", "eval_tasks", "phases")
 # The last choice is any other `${...}`, such as a shell's default or OmegaConf's resolvers.
-_VARIABLE = re.compile(r"\$\{(\w+)\}|\$([A-Za-z_]\w*)|\$\{[^}]*\}?", re.ASCII)
+_VARIABLE = re.compile(r"\$\$|\$\{(\w+)\}|\$([A-Za-z_]\w*)|\$\{[^}]*\}?", re.ASCII)
 
 
-class UnsetVariableError(ValueError):
-    pass
-
-
-def expand(text: str, is_literal: Callable[[str], bool] = os.path.exists) -> str:
-    """Each variable's value, except where a file or folder really has the `$` in its name."""
+def expand(text: str, folder: str = "") -> str:
+    """A name stays as it is if it is no variable's, and a file or folder in `folder` has it."""
 
     def value_of(match: re.Match[str]) -> str:
+        if match[0] == "$$":
+            return "$"
         name = match[1] or match[2]
-        value = name and os.environ.get(name)
+        value = os.environ.get(name or "")
         # The path as far as the name that holds this variable, within a list such as a,0.7;b,0.3.
-        path = (
-            text[: match.start()].rpartition(";")[2] + re.split("[/;,]", text[match.start() :])[0]
-        )
-        if is_literal(os.path.expanduser(path)):
-            if value or not match[2]:
-                message = "%s exists under that very name, so %s is not expanded"
-                logger.warning(message, path, match[0])
-            return match[0]
-        if value:
-            return value
-        if not name:
-            problem = f"{match[0][:100]} can't be expanded"
-            raise UnsetVariableError(f"{problem}. Write ${{NAME}}, or write the path out")
-        if match[2] and not name.isupper():  # as in a$b, which may well be a name
-            logger.warning("the variable %s is not set, so %s is taken as it is", name, path)
-            return match[0]
-        raise UnsetVariableError(f"the variable {name} is not set. Set it, or write the path out")
+        before, after = text[: match.start()], text[match.start() :]
+        path = before.rpartition(";")[2] + re.split("[/;,]", after)[0]
+        exists = os.path.exists(os.path.join(os.path.expanduser(folder), os.path.expanduser(path)))
+        if bool(value) != exists:
+            return value or match[0]
+        if exists:
+            problem = f"{name} is a variable, and {path} also exists under that very name"
+        elif name:
+            problem = f"the variable {name} is not set"
+        else:
+            problem = f"{without_passwords(match[0])[:100]} can't be expanded, only ${{NAME}}"
+        raise ConfigError(f"{problem}. Write the path out, with $$ for a plain $")
 
     return _VARIABLE.sub(value_of, text)
 
 
-def expand_paths(settings: Settings) -> dict[str, str]:
-    """Expand the settings' paths in place. Returns a message for each key that can't be."""
-    mistakes = {}
-    for key in (*_PATH_KEYS, *_DATA_KEYS, "phases"):
-        value, origin = settings[key]
-        is_literal = functools.partial(_is_literal, key, settings)
+def expanded(values: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+    """The values with their paths expanded, and the problem of each key that can't be."""
+    result, problems = dict(values), {}
+    for key in (*_PATH_KEYS, *_DATA_KEYS):
+        folder = result["dataset_path"] if key in _DATA_KEYS else ""
         try:
-            expanded = (_in_phases if key == "phases" else _in_value)(value, is_literal)
-        except UnsetVariableError as error:
-            mistakes[key] = f"{quoted(key, settings[key])}: {error}"
-        else:
-            settings[key] = Setting(expanded, origin)
-    return mistakes
+            result[key] = _in_paths(values[key], lambda text, folder=folder: expand(text, folder))
+        except ConfigError as error:
+            problems[key] = str(error)
+    result["registry_uri"] = _expanded_unless_secret(values["registry_uri"])
+    return result, problems
 
 
-def _in_value(value: Any, is_literal: Callable[[str], bool]) -> Any:
-    if isinstance(value, list | tuple):
-        return [_in_value(item, is_literal) for item in value]
-    return expand(value, is_literal) if isinstance(value, str) else value
+def escaped(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The reverse of `expanded`."""
+    keys = (key for key in (*_PATH_KEYS, *_DATA_KEYS) if key in values)
+    paths = {key: _in_paths(values[key], lambda text: text.replace("$", "$$")) for key in keys}
+    return {**values, **paths}
 
 
-def _in_phases(value: Any, is_literal: Callable[[str], bool]) -> Any:
-    if isinstance(value, list | tuple):
-        return [_in_phases(phase, is_literal) for phase in value]
-    if isinstance(value, Mapping):
-        return {k: _in_value(v, is_literal) if k in _DATA_KEYS else v for k, v in value.items()}
-    return _in_value(value, is_literal)
+def _expanded_unless_secret(uri: str) -> str:
+    """A config holds no password, so the registry expands such an address when it connects."""
+    try:
+        full = expand(uri)
+    except ConfigError:
+        return uri
+    return full if without_passwords(full) == full and "$" not in full else uri
 
 
-def _is_literal(key: str, settings: Settings, path: str) -> bool:
-    if key == "base_output_directory":
-        # A run that began in a folder named ${SCRATCH} goes on there, but no new one joins it.
-        return _run_exists(f"{settings[key].value}/{settings['run_name'].value}")
-    if key not in _PATH_KEYS:
-        path = os.path.join(os.path.expanduser(str(settings["dataset_path"].value or "")), path)
-    return os.path.exists(path)
-
-
-def _run_exists(run_dir: str) -> bool:
-    if not re.match(r"gs://[^/$]+/", run_dir):
-        return os.path.isdir(os.path.expanduser(run_dir))
-    from durax import storage
-
-    # A machine that only submits the job may have no access to the bucket.
-    with contextlib.suppress(DuraxError), storage.retryable(f"read {run_dir}"):
-        return storage.path(f"{run_dir}/config.yml").exists()
-    return False
+def _in_paths(value: Any, change: Callable[..., str]) -> Any:
+    if isinstance(value, list):
+        return [_in_paths(item, change) for item in value]
+    if isinstance(value, Mapping):  # a phase
+        return {k: _in_paths(v, change) if k == "train_files" else v for k, v in value.items()}
+    return change(value)

@@ -1,18 +1,17 @@
-"""The settings that come with some weights, against those that the user gave."""
+"""The settings that come with weights or with a run, beneath those that the user gave."""
 
-import logging
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from durax.config import Config, ModelConfig, default_values
 from durax.config.config import absolute
-from durax.config.origins import DEFAULT
 from durax.config.schema import ARCHITECTURE_KEYS
+from durax.config.settings import Setting
+from durax.config.unused import check_unused
 from durax.convert.hf.architecture import differences
 from durax.data.tokenizer import load_tokenizer
-from durax.errors import DuraxError
-
-logger = logging.getLogger(__name__)
+from durax.errors import ConfigError, DuraxError
 
 
 def model_settings(saved: Mapping[str, Any]) -> dict[str, Any]:
@@ -20,35 +19,25 @@ def model_settings(saved: Mapping[str, Any]) -> dict[str, Any]:
     return {key: saved[key] for key in ModelConfig.model_fields if key != "use_random_routing"}
 
 
-def adopt(
-    config: Config, settings: Mapping[str, Any], source: str, overrules_preset: bool = False
-) -> Config:
-    """Take the architecture and the tokenizer. Of the other settings, the user's own win."""
+def adopt(config: Config, settings: Mapping[str, Any], source: str) -> Config:
+    """The resolved config. The user's keys win, but can't change the architecture or tokenizer."""
     defaults = default_values()
     # An option that the source doesn't mention is one that its model doesn't have.
-    settings = {key: defaults[key] for key in ARCHITECTURE_KEYS} | dict(settings)
-    if settings.get("model_name") == config.model.model_name:
-        # Naming the preset again doesn't contradict what the weights' own run changed in it.
-        keys = ModelConfig.model_fields if overrules_preset else ARCHITECTURE_KEYS
-        preset = {key: getattr(config, key) for key in keys if config.origins[key].is_preset}
-        config = config.updated(preset, DEFAULT)
-    taken = {k: v for k, v in settings.items() if k in ARCHITECTURE_KEYS or is_open(config, k)}
-    positions = settings["trainable_position_size"]
-    if is_open(config, "max_target_length") and 0 < positions < config.execution.max_target_length:
-        taken["max_target_length"] = positions
-    adopted = config.updated(taken, source)
-    _check_architecture(config, adopted, source)
-    if "tokenizer_path" not in settings:
-        if is_open(config, "tokenizer_path"):
-            logger.warning("%s has no tokenizer. Name one with tokenizer_path.", source)
-    elif not is_same_path(adopted.data.tokenizer_path, settings["tokenizer_path"]):
+    architecture = {key: settings.get(key, defaults[key]) for key in ARCHITECTURE_KEYS}
+    left_open = {key: value for key, value in settings.items() if not config.is_chosen(key)}
+    adopted = config.resolved(left_open | architecture, source)
+
+    given = [key for key in ARCHITECTURE_KEYS if config.is_chosen(key)]
+    if settings.get("model_name") != config.model.model_name:
+        # Naming the same preset again wouldn't contradict what the source's run changed in it.
+        given += [key for key in ARCHITECTURE_KEYS if config.origins[key].is_preset]
+    _check_architecture(config, given, adopted, source)
+    as_given = {key: Setting(getattr(config, key), config.origins[key]) for key in given}
+    check_unused(adopted.unchecked(as_given)[0])
+    own_tokenizer = settings.get("tokenizer_path")
+    if own_tokenizer and not is_same_path(adopted.data.tokenizer_path, own_tokenizer):
         _check_tokenizer(adopted, settings, source)
     return adopted
-
-
-def is_open(config: Config, key: str) -> bool:
-    """Whether the user left this key for others to fill."""
-    return config.is_default(key) or (key == "vocab_size" and config.model.vocab_size == -1)
 
 
 def is_same_path(given: str, saved: str) -> bool:
@@ -56,17 +45,27 @@ def is_same_path(given: str, saved: str) -> bool:
     return saved in (given, absolute(given))
 
 
-def _check_architecture(config: Config, adopted: Config, source: str) -> None:
+def names_start(given: str, start: str) -> bool:
+    """Whether `given` is a run's stored start, or the run folder in which that start was found."""
+    return given == start or bool(
+        re.fullmatch(rf"{re.escape(absolute(given))}(/checkpoints)?(/\d+)?", start)
+    )
+
+
+def _check_architecture(config: Config, keys: list[str], adopted: Config, source: str) -> None:
     # One model has several spellings, so it is what the keys compute that has to agree.
-    theirs = adopted.model
-    given = {key: getattr(config, key) for key in ARCHITECTURE_KEYS if not is_open(config, key)}
+    theirs, given = adopted.model, {key: getattr(config, key) for key in keys}
     described = config.model.model_copy(update={"vocab_size": theirs.vocab_size} | given)
     if not differences(theirs, described):
         return
     for key, value in given.items():
         if differences(theirs, theirs.model_copy(update={key: value})):
-            has = adopted.values()[key]
-            raise config.error(f"{source} has {key}={has}. Remove the setting.", key)
+            raise cannot_change(config, key, adopted.values()[key], source)
+
+
+def cannot_change(config: Config, key: str, value: Any, source: str) -> ConfigError:
+    advice = ", or use another run_name" if source == config.run_dir else ""
+    return config.error(f"{source} has {key}={value}. Remove the setting{advice}.", key)
 
 
 def _check_tokenizer(config: Config, settings: Mapping[str, Any], source: str) -> None:

@@ -14,7 +14,6 @@ from durax import storage
 from durax.checkpoint.files import files_at
 from durax.config import Config
 from durax.config.config import absolute
-from durax.convert.adoption import is_open
 from durax.convert.hf import exporting, side_files
 from durax.convert.hf.folder import CONFIG, write_json
 from durax.convert.hf.tokenizer import warn_if_overruled, write_tokenizer
@@ -70,7 +69,7 @@ def export(config: Config, weights: Weights, out: str, dtype: str | None) -> Non
     # What can be refused is refused before the weights are read.
     described = exporting.describe(config)[1]
     # Weights that come without a tokenizer leave the key open.
-    tokenizer = None if is_open(config, "tokenizer_path") else matching_tokenizer(config)
+    tokenizer = None if config.is_default("tokenizer_path") else matching_tokenizer(config)
     published = side_files.read(config.data.tokenizer_path)
     if tokenizer:
         warn_if_overruled(described["model_type"], tokenizer)

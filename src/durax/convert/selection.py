@@ -1,43 +1,25 @@
 """Which weights `durax eval`, `generate` and `export` mean, and the settings that go with them."""
 
+import dataclasses
 import logging
 import math
 import os
+from typing import Any
 
 from durax.checkpoint.folder import CheckpointFolder
 from durax.checkpoint.reading import SavedCheckpoint, find_checkpoints, open_checkpoint
-from durax.config import Config, ModelConfig, stored
-from durax.config.origins import DEFAULT
-from durax.config.schema import MESH_AXES
-from durax.convert.adoption import is_open, is_same_path
+from durax.config import Config, stored
+from durax.config.schema import MESH_AXES, TOKENIZER_KEYS
+from durax.config.settings import DEFAULT, KEPT_KEYS, Setting
+from durax.config.stored import HUB_KEYS, kept_values
+from durax.convert.adoption import names_start
 from durax.convert.sources import Weights, checkpoint_weights, is_users_model, open_weights
 from durax.data.tokenizer import Tokenizer, load_tokenizer
 from durax.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-_RUN_KEYS = (
-    "max_target_length",
-    "packing",
-    "data_shuffle_seed",
-    "train_data_columns",
-    "eval_data_columns",
-    "tokenize_train_data",
-    "tokenize_eval_data",
-    "token_dtype",
-    "document_separator",
-    "data_encoding",
-    "max_bad_documents",
-    "data_reading_version",
-    "use_sft",
-    "sft_train_on_completion_only",
-)
 MODEL_PLUGINS = ("model_factory", "attention_factory", "mlp_factory")
-# Relative patterns start from dataset_path, so these come from the run together or not at all.
-_DATA_KEYS = """
-    dataset_type dataset_path train_files eval_files
-    hf_path hf_name hf_data_dir train_split hf_eval_split
-""".split()
 
 
 def select_weights(config: Config) -> tuple[Config, Weights]:
@@ -49,9 +31,11 @@ def select_weights(config: Config) -> tuple[Config, Weights]:
 
 
 def with_weights_settings(config: Config, weights: Weights) -> Config:
-    if weights.checkpoint:
-        config = _with_the_runs_settings(config, weights.checkpoint)
-    return weights.adopt(config)
+    if not weights.checkpoint:
+        return weights.adopt(config)
+    config = _outside_the_campaign(config, weights.checkpoint)
+    settings = _the_runs_settings(config, weights.checkpoint) | dict(weights.settings)
+    return dataclasses.replace(weights, settings=settings).adopt(config)
 
 
 def find_weights(config: Config) -> tuple[Config, Weights]:
@@ -74,22 +58,30 @@ def _require_the_users_code(config: Config, checkpoint: SavedCheckpoint) -> None
             )
 
 
-def _with_the_runs_settings(config: Config, checkpoint: SavedCheckpoint) -> Config:
+def _outside_the_campaign(config: Config, checkpoint: SavedCheckpoint) -> Config:
+    """These weights are of one phase. Where the config repeats the run's top level, it yields."""
+    if not config.campaign.phases:
+        return config
+    values, top_level = config.values(), stored(checkpoint.manifest.config)
+    of_the_phase = checkpoint.progress.get("phase_settings", {})
+    repeated = {
+        key: Setting(value, config.origins[key])
+        for key, value in of_the_phase.items()
+        if key in KEPT_KEYS and values[key] == top_level[key]
+    }
+    return config.unchecked(repeated | {"phases": Setting((), DEFAULT)})[0]
+
+
+def _the_runs_settings(config: Config, checkpoint: SavedCheckpoint) -> dict[str, Any]:
+    """What a resume would keep, so that the same rows are scored in the same way."""
     saved = stored(checkpoint.config)
-    keys = [key for key in _RUN_KEYS if is_open(config, key)]
-    if all(is_open(config, key) for key in _DATA_KEYS):
-        keys += _DATA_KEYS
-        keys += ["eval_tasks"] if is_open(config, "eval_tasks") else []
-    settings = {key: saved[key] for key in keys}
-    if config.campaign.phases:
-        # These weights are of one phase. Where the config repeats the run's top level, it yields.
-        values, top_level = config.values(), stored(checkpoint.manifest.config)
-        for key in checkpoint.progress.get("phase_settings") or ():
-            is_needed = key in (*ModelConfig.model_fields, *_RUN_KEYS, "train_files")
-            if is_needed and values[key] == top_level[key]:
-                settings[key] = saved[key]
-        settings["phases"] = ()
-    return config.updated(settings, checkpoint.path)
+    kept = kept_values(config, saved) | {"phases": ()}
+    # The weights say whether they have a tokenizer, and real text needs real routing.
+    dropped = [*TOKENIZER_KEYS, "use_random_routing"]
+    if config.is_chosen("eval_files") and config.data.eval_files:
+        # Other held-out files are found from here, and not beside the run's own data.
+        dropped += ["dataset_type", "dataset_path", "train_files", "eval_tasks", *HUB_KEYS]
+    return {key: value for key, value in kept.items() if key not in dropped}
 
 
 def _open(config: Config) -> Weights:
@@ -97,7 +89,7 @@ def _open(config: Config) -> Weights:
     if asked:
         # With the arguments that trained a run, people mean its result and not its start.
         run = CheckpointFolder(f"{run_dir}/checkpoints").newest_config()
-        if not run or not is_same_path(asked, run["load_parameters_path"]):
+        if not run or not names_start(asked, run["load_parameters_path"]):
             return open_weights(asked, config)
         logger.info("This run began from %s. Another run_name gives those weights.", asked)
     elif not find_checkpoints(run_dir):
@@ -119,7 +111,7 @@ def _where_the_run_is(config: Config) -> Config:
 
 
 def matching_tokenizer(config: Config) -> Tokenizer:
-    if is_open(config, "tokenizer_path"):
+    if config.is_default("tokenizer_path"):
         problem = "these weights come with no tokenizer. Name the one whose ids they learned"
         raise config.error(problem, "tokenizer_path")
     tokenizer = load_tokenizer(config.data)

@@ -10,8 +10,8 @@ from durax.checkpoint.files import names_in
 from durax.checkpoint.reading import SavedCheckpoint, find_checkpoints, open_checkpoint
 from durax.config import Config, stored
 from durax.config.config import absolute
-from durax.config.origins import DEFAULT
 from durax.config.schema import TOKENIZER_KEYS
+from durax.config.settings import DEFAULT
 from durax.convert import registry
 from durax.convert.adoption import adopt, is_same_path, model_settings
 from durax.convert.hf import folder, importing
@@ -37,7 +37,6 @@ class Weights:
     # From a template of parameters to arrays in its shardings and types. Every process calls it.
     load: Callable[[Params], Params]
     checkpoint: SavedCheckpoint | None = None
-    overrules_preset: bool = False
 
     @property
     def dtype(self) -> str:
@@ -48,7 +47,7 @@ class Weights:
         if self.checkpoint and _names_its_tokenizer(config, self.checkpoint):
             # Naming the run's tokenizer again is no choice: its copy stands in, if there is one.
             config = config.updated({"tokenizer_path": "bytes"}, DEFAULT)
-        return adopt(config, self.settings, self.source, self.overrules_preset)
+        return adopt(config, self.settings, self.source)
 
 
 def _names_its_tokenizer(config: Config, checkpoint: SavedCheckpoint) -> bool:
@@ -96,9 +95,10 @@ def checkpoint_weights(checkpoint: SavedCheckpoint, use_ema: bool = False) -> We
         (array for name, array in arrays.items() if name.startswith("params.")),
         key=lambda array: math.prod(array["shape"]),
     )
+    settings = model_settings(saved) | {"max_target_length": saved["max_target_length"]}
     return Weights(
         checkpoint.path,
-        model_settings(saved) | _tokenizer_settings(checkpoint, saved["vocab_size"]),
+        settings | _tokenizer_settings(checkpoint, saved["vocab_size"]),
         lambda: largest["dtype"],
         lambda template: checkpoint.load({tree: template})[tree],
         checkpoint,
@@ -111,7 +111,6 @@ def maxtext_weights(theirs: MaxTextCheckpoint) -> Weights:
         theirs.settings,
         lambda: theirs.dtype,
         theirs.load_params,
-        overrules_preset=True,
     )
 
 

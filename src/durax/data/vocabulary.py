@@ -1,13 +1,10 @@
 """How many ids the model needs. An embedding would silently read its last row for one beyond."""
 
-import logging
 from collections.abc import Callable
 
 from durax.config import Config
 from durax.data.corpus import Corpus
 from durax.data.tokenizer import ByteTokenizer, Tokenizer
-
-logger = logging.getLogger(__name__)
 
 
 def vocabulary_size(
@@ -30,11 +27,9 @@ def vocabulary_size(
             raise config.error(f"{problem}. Name the tokenizer that made them", "tokenizer_path")
         if config.evaluation.eval_interval > 0:
             refuse_tasks_as_bytes(config, size)
-    elif config.is_default("tokenizer_path") and config.origins["vocab_size"].is_preset:
-        logger.warning(
-            "a preset brings no tokenizer, so %s reads the text as bytes. Set tokenizer_path.",
-            config.model.model_name,
-        )
+    elif config.lacks_tokenizer:
+        problem = "the text would be read as bytes, by a model with another vocabulary"
+        raise config.error(f"{problem}. Name its tokenizer", "tokenizer_path", "vocab_size")
     limit = size if config.model.vocab_size == -1 else config.model.vocab_size
     worst = max(facts, key=lambda each: each["largest_id"])
     if (largest := worst["largest_id"]) >= limit:

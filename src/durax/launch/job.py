@@ -142,8 +142,8 @@ def train_arguments(config: Config) -> list[str]:
     """Every setting that the user made, as quoted `key=value` words: the job has no files."""
     edited = _edited_defaults()
     words = {}
-    for key, value in config.values().items():
-        if not config.is_default(key) or key in edited:
+    for key, value in config.written().items():
+        if config.is_chosen(key) or key in edited:
             if "\0" in (text := _as_typed(key, value)):
                 raise config.error("a command line can't carry a NUL character", key)
             words[key] = quote(f"{key}={text}")

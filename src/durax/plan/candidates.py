@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from durax.config import Config
-from durax.config.checks import mesh_conflicts
 from durax.config.division import BATCH_AXES, network_sizes
 from durax.config.schema import MESH_AXES
+from durax.config.validation import mesh_conflicts
 from durax.errors import ConfigError
 from durax.model import remat
 from durax.model.layer_kinds import pattern_period

@@ -1,10 +1,11 @@
 """Model registries. A client library is imported at its first use, off the training thread."""
 
 from durax import storage
-from durax.config import Config
+from durax.config import Config, variables
 from durax.convert.registry.clearml import ClearML
 from durax.convert.registry.interface import Registry
 from durax.convert.registry.mlflow import MLflow
+from durax.errors import ConfigError
 
 _REGISTRIES: dict[str, type[Registry]] = {"mlflow": MLflow, "clearml": ClearML}
 
@@ -13,7 +14,11 @@ def open_registry(name: str, config: Config) -> Registry:
     """Refuses what can't work, and contacts nothing yet."""
     # A run may start from one registry and upload to the other; registry_uri is the latter's.
     is_ours = config.model_registry.registry in ("", name)
-    return _REGISTRIES[name](config.model_registry.registry_uri if is_ours else "", config)
+    try:
+        uri = variables.expand(config.model_registry.registry_uri) if is_ours else ""
+    except ConfigError as error:
+        raise config.error(str(error), "registry_uri") from None
+    return _REGISTRIES[name](uri, config)
 
 
 def is_address(location: str) -> bool:

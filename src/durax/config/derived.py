@@ -1,0 +1,98 @@
+"""The values that follow from others: those of keys left at `auto`, and a few more."""
+
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+from durax.config.settings import DEFAULT, Layer, Origin, Sections, Setting, Settings
+
+# The default model's.
+_SMALL_RATE, _SHORT_ROW, _FEW_STEPS = 3e-3, 128, 300
+# Llama 3 trained at about 3e-4, 1.5e-4 and 8e-5 with widths of 4,096, 8,192 and 16,384.
+_RATE_TIMES_WIDTH = 3e-4 * 4096
+_LONGEST_ROW = 2048
+_SMALLEST_REAL_VOCABULARY = 2048
+_BETTER = {
+    "min": ("loss", "perplexity", "bits_per_byte"),
+    "max": ("accuracy", "accuracy_norm"),
+}
+
+
+def known_direction(metric: str) -> str | None:
+    """`min` or `max`, if the metric's name ends in a word that says which is better."""
+    name = metric.replace("/", "_")
+    for mode, endings in _BETTER.items():
+        if any(name.endswith(f"_{ending}") for ending in endings):
+            return mode
+    return None
+
+
+def _steps(config: Sections) -> int:
+    has_other_length = config.run.total_tokens or config.campaign.phases
+    return -1 if config.data.num_epoch and not has_other_length else _FEW_STEPS
+
+
+def _row_length(config: Sections) -> int:
+    model, start = config.model, config.checkpoint
+    has_weights = start.load_parameters_path or start.load_full_state_path
+    if model.model_name == "default" and not has_weights:
+        return _SHORT_ROW
+    if model.trainable_position_size > 0:
+        return min(model.trainable_position_size, _LONGEST_ROW)
+    return min(model.max_position_embeddings or _LONGEST_ROW, _LONGEST_ROW)
+
+
+def _learning_rate(config: Sections) -> float:
+    width = config.model.mup_base_emb_dim or config.model.emb_dim
+    rate = min(_SMALL_RATE, _RATE_TIMES_WIDTH / width)
+    if config.checkpoint.load_parameters_path:
+        rate /= 10  # where the usual schedule has left trained weights
+    return float(f"{rate:.2g}")
+
+
+def _bias_update_rate(config: Sections) -> float:
+    return 0.001 if config.model.routed_bias else 0.0
+
+
+def _balance_loss_weight(config: Sections) -> float:
+    model = config.model
+    is_balanced_by_bias = model.routed_bias and model.routed_bias_update_rate
+    return 0.01 if model.num_experts > 1 and not is_balanced_by_bias else 0.0
+
+
+def _monitor_mode(config: Sections) -> str:
+    return known_direction(config.evaluation.monitor_metric) or "min"  # validation refuses a guess
+
+
+class Rule(NamedTuple):
+    derive: Callable[[Sections], Any]
+    placeholder: Any  # what the other rules see in place of `auto`
+
+
+AUTO = {
+    "steps": Rule(_steps, _FEW_STEPS),
+    "max_target_length": Rule(_row_length, _SHORT_ROW),
+    "learning_rate": Rule(_learning_rate, _SMALL_RATE),
+    "routed_bias_update_rate": Rule(_bias_update_rate, 0.001),
+    "load_balance_loss_weight": Rule(_balance_loss_weight, 0.0),
+    "monitor_mode": Rule(_monitor_mode, "min"),
+}
+
+
+def derived_settings(config: Sections, auto_keys: Collection[str]) -> Settings:
+    origin = Origin("auto", Layer.DERIVED)
+    settings = {key: Setting(AUTO[key].derive(config), origin) for key in auto_keys}
+    if config.origins["tokenizer_path"].is_preset and not _needs_presets_tokenizer(config):
+        settings["tokenizer_path"] = Setting("bytes", DEFAULT)
+    registry = config.model_registry
+    uploads_best = registry.registry and registry.registry_upload_mode == "only-best"
+    if uploads_best and not config.checkpoint.checkpoint_keep_best:
+        origin = Origin("registry_upload_mode=only-best", Layer.DEFAULT)
+        settings["checkpoint_keep_best"] = Setting(1, origin)
+    return settings
+
+
+def _needs_presets_tokenizer(config: Sections) -> bool:
+    """Not without text to read, nor for a preset that was shrunk to a toy's vocabulary."""
+    reads_text = config.data.dataset_type != "synthetic" or config.evaluation.eval_tasks
+    is_toy = 0 < config.model.vocab_size < _SMALLEST_REAL_VOCABULARY
+    return bool(reads_text) and not is_toy

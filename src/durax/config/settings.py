@@ -1,0 +1,138 @@
+"""Every key's value and where it was set, and how a message shows both."""
+
+import dataclasses
+import enum
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from durax.config import schema
+from durax.errors import ConfigError
+from durax.redaction import without_passwords
+
+CONFIG_VERSION = 2
+
+# The keys that shape training or decide which checkpoints stay. Left unset, they keep the run's own
+# value. All others are about this machine or this command, or name code that would be imported.
+_KEPT_SECTIONS = ("campaign", "model", "optimizer", "data", "evaluation")
+_NOT_KEPT = """
+    data_cache_dir allow_data_change prepare_engine ray_address record_internal_nn_metrics
+    target_eval_loss early_stopping_patience early_stopping_min_delta
+""".split()
+_ALSO_KEPT = """
+    steps total_tokens init_weights_seed
+    dtype weight_dtype grad_dtype quantization matmul_precision
+    per_device_batch_size global_batch_size gradient_accumulation_steps max_target_length
+    ici_diloco_parallelism dcn_diloco_parallelism
+    checkpoint_period checkpoint_period_seconds max_num_checkpoints_to_keep checkpoint_keep_best
+    checkpoint_backup_period checkpoint_backup_period_seconds
+    rollback_on_divergence max_rollbacks
+""".split()
+KEPT_KEYS = tuple(
+    key
+    for key, section in schema.SECTION_OF_KEY.items()
+    if key in _ALSO_KEPT or (section in _KEPT_SECTIONS and key not in _NOT_KEPT)
+)
+
+
+class Layer(enum.Enum):
+    DEFAULT = enum.auto()
+    DERIVED = enum.auto()  # worked out from other keys, for a key left at `auto`
+    PRESET = enum.auto()
+    CHECKPOINT = enum.auto()  # brought by weights, or stored by a run
+    USER = enum.auto()
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    label: str
+    layer: Layer = Layer.USER
+    order: float = math.inf  # among the user's files, variables and arguments; later is higher
+    file: str | None = None
+
+    def __str__(self) -> str:
+        return self.label
+
+    @property
+    def is_default(self) -> bool:
+        return self.layer in (Layer.DEFAULT, Layer.DERIVED)
+
+    @property
+    def is_preset(self) -> bool:
+        return self.layer is Layer.PRESET
+
+
+DEFAULT = Origin("the defaults", Layer.DEFAULT)
+
+
+class Setting(NamedTuple):
+    value: Any
+    origin: Origin
+
+
+Settings = dict[str, Setting]
+
+
+@dataclasses.dataclass(frozen=True)
+class Sections:
+    """Values of the right types. A `Config` has also passed the rules that span several keys."""
+
+    run: schema.RunConfig
+    campaign: schema.CampaignConfig
+    plugins: schema.PluginConfig
+    model: schema.ModelConfig
+    execution: schema.ExecutionConfig
+    optimizer: schema.OptimizerConfig
+    data: schema.DataConfig
+    evaluation: schema.EvaluationConfig
+    checkpoint: schema.CheckpointConfig
+    faults: schema.FaultConfig
+    logging: schema.LoggingConfig
+    sampling: schema.SamplingConfig
+    launch: schema.LaunchConfig
+    model_registry: schema.RegistryConfig
+    origins: Mapping[str, Origin] = dataclasses.field(compare=False, repr=False)
+    # Whether the weights or the run that it starts from have brought their values.
+    is_resolved: bool = dataclasses.field(default=False, compare=False, repr=False)
+
+    def __getattr__(self, key: str) -> Any:
+        if key not in schema.SECTION_OF_KEY:
+            raise AttributeError(f"there is no config key `{key}`")
+        return getattr(getattr(self, schema.SECTION_OF_KEY[key]), key)
+
+    def values(self) -> dict[str, Any]:
+        """Every key with its value, in types that JSON can hold."""
+        sections = (getattr(self, name).model_dump(mode="json") for name in schema.SECTIONS)
+        return {key: value for section in sections for key, value in section.items()}
+
+    def is_default(self, key: str) -> bool:
+        """Whether nothing has set this key: no user, preset or checkpoint."""
+        return self.origins[key].is_default
+
+    def is_chosen(self, key: str) -> bool:
+        """Whether the user set this key. vocab_size=-1 leaves the choice to others."""
+        is_left_open = key == "vocab_size" and self.model.vocab_size == -1
+        return self.origins[key].layer is Layer.USER and not is_left_open
+
+    def awaits(self, key: str) -> bool:
+        """Whether the weights or the state that the run starts from may yet bring this key."""
+        if self.is_resolved or not self.is_default(key):
+            return False
+        if self.checkpoint.load_full_state_path:
+            return key in KEPT_KEYS
+        comes_with_weights = key in schema.ARCHITECTURE_KEYS or key == "max_target_length"
+        return comes_with_weights and bool(self.checkpoint.load_parameters_path)
+
+    def error(self, problem: str, *keys: str) -> ConfigError:
+        """An error that shows these keys' values and where each was set."""
+        shown = (quoted(key, Setting(getattr(self, key), self.origins[key])) for key in keys)
+        return ConfigError(f"{', '.join(shown)}: {problem}")
+
+
+def quoted(key: str, setting: Setting) -> str:
+    value = setting.value
+    text = f"[{','.join(map(str, value))}]" if isinstance(value, list | tuple) else str(value)
+    text = without_passwords(text)
+    if not (0 < len(text) <= 200 and text.isprintable()):
+        text = repr(text[:200])
+    return f"{key}={text} (from {setting.origin})"

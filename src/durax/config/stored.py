@@ -1,0 +1,105 @@
+"""The config that a run stores: its versions, and which of its values a later command keeps."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from durax.config.config import Config
+from durax.config.derived import known_direction
+from durax.config.files import default_config
+from durax.config.settings import CONFIG_VERSION, KEPT_KEYS
+from durax.errors import ConfigError
+from durax.redaction import HIDDEN, without_passwords
+
+REMOVED_KEYS = ("data_reading_version",)
+# Version 1 wrote these down for a user who had set nothing. Today's defaults protect its runs too.
+_DEFAULTS_OF_1 = {"rollback_on_divergence": ("false",), "checkpoint_period_seconds": ("0", "0.0")}
+
+_BYTE_IDS = 258
+HUB_KEYS = ("hf_path", "hf_name", "hf_data_dir", "train_split", "hf_eval_split")
+# A user who gives the first key a new value doesn't want the run's own values of the others.
+_REPLACES = {
+    "steps": ("total_tokens",),
+    "phases": ("total_tokens",),
+    "num_epoch": ("steps", "total_tokens"),
+    "per_device_batch_size": ("global_batch_size",),
+    "monitor_metric": ("monitor_mode",),
+    "train_files": ("dataset_type", *HUB_KEYS),
+    "hf_path": ("dataset_type", "train_files"),
+    "eval_files": ("hf_eval_split",),
+    "hf_eval_split": ("eval_files",),
+    "ici_diloco_parallelism": ("dcn_diloco_parallelism",),
+    "dcn_diloco_parallelism": ("ici_diloco_parallelism",),
+}
+# Their stored values did nothing beside the keys that they replace, so any value is a new one.
+_ALWAYS_NEW = ("steps", "per_device_batch_size")
+
+
+def storable(config: Config) -> dict[str, Any]:
+    """What a checkpoint holds. Files that a phase repeats are named by their first place."""
+    values = config.values()
+    mixtures = [values["train_files"]]  # 0 is the top level, and phases count from 1
+    for phase in values["phases"]:
+        files = phase.get("train_files")
+        if files is not None and files in mixtures:
+            phase["train_files"] = {"same_as": mixtures.index(files)}
+        mixtures.append(files)
+    return {"config_version": CONFIG_VERSION, **values}
+
+
+def stored(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """A stored config of any version, as today's `Config.values()`."""
+    values = dict(saved)
+    if version_of(values.pop("config_version", 1), "the run's stored config") == 1:
+        values = from_version_1(values)
+    values = default_config().values() | values
+    values["phases"] = [dict(phase) for phase in values["phases"]]
+    for phase in values["phases"]:
+        if isinstance(phase.get("train_files"), Mapping):
+            first = [values, *values["phases"]][phase["train_files"]["same_as"]]
+            phase["train_files"] = first["train_files"]
+    return values
+
+
+def version_of(stated: Any, source: str) -> int:
+    if str(stated) not in map(str, range(1, CONFIG_VERSION + 1)):
+        raise ConfigError(
+            f"config_version={stated} (from {source}): "
+            f"this Durax reads up to version {CONFIG_VERSION}. Upgrade Durax."
+        )
+    return int(stated)
+
+
+def from_version_1(old: Mapping[str, Any]) -> dict[str, Any]:
+    """The values are typed if they come from a checkpoint, and text if they come from a file."""
+    values = {
+        key: value
+        for key, value in old.items()
+        if key not in REMOVED_KEYS and str(value).lower() not in _DEFAULTS_OF_1.get(key, ())
+    }
+    if "registry_uri" in values:
+        uri = without_passwords(str(values["registry_uri"]))
+        values["registry_uri"] = uri.replace(HIDDEN, "${REGISTRY_PASSWORD}")
+    if known_direction(str(values.get("monitor_metric"))) == "max":
+        values["monitor_mode"] = "max"  # `min` was the default for an evaluator's accuracy too
+    return values
+
+
+def kept_values(config: Config, saved: Mapping[str, Any]) -> dict[str, Any]:
+    """Of the values that `stored` gave, those that go on holding under this config."""
+    ours, dropped = config.values(), set()
+    for key, replaced in _REPLACES.items():
+        if config.is_chosen(key) and ours[key] and (key in _ALWAYS_NEW or ours[key] != saved[key]):
+            dropped.update(replaced)
+    if _names_all_files_again(config, saved):
+        dropped.add("dataset_path")  # they are relative to the working folder, which may be new
+    has_other_ids = saved["tokenizer_path"] == "bytes" and saved["vocab_size"] > _BYTE_IDS
+    if has_other_ids and saved["dataset_type"] == "synthetic":
+        dropped.add("tokenizer_path")  # the run had none, and text would need one
+    return {key: saved[key] for key in KEPT_KEYS if key not in dropped}
+
+
+def _names_all_files_again(config: Config, saved: Mapping[str, Any]) -> bool:
+    keys = [key for key in ("train_files", "eval_files", "eval_tasks") if saved[key]]
+    if any("train_files" in phase for phase in saved["phases"]):
+        keys.append("phases")
+    return all(map(config.is_chosen, keys))
