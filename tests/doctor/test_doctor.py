@@ -1,6 +1,5 @@
 """`durax doctor` on a healthy machine, and on ones with a planted fault."""
 
-import argparse
 import json
 import time
 
@@ -8,16 +7,16 @@ import jax
 import pytest
 
 from durax.checkpoint.files import Disk
-from durax.cli import doctor
-from durax.doctor import hardware, kernels, output
+from durax.cli.main import run_command
+from durax.doctor import hardware, output, training
 from durax.kernels import blockwise_attention, self_check
 from durax.parallel import accelerators
 from durax.parallel.mesh import create_mesh
-from tests.helpers import start_job, tiny_arguments, tiny_config
+from tests.helpers import run_job, tiny_arguments, tiny_config
 
 
 def run_doctor(folder, capsys, *flags, **settings):
-    code = doctor.run(argparse.ArgumentParser(), [*tiny_arguments(folder, **settings), *flags])
+    code = run_command(["doctor", *tiny_arguments(folder, **settings), *flags])
     return code, capsys.readouterr().out
 
 
@@ -43,8 +42,8 @@ def test_a_healthy_machine_passes_and_keeps_nothing(tmp_path, capsys):
 
 
 def test_a_failed_check_is_shown_and_exits_1(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(kernels, "against_references", lambda *_: [])
-    monkeypatch.setattr("durax.doctor.step.real_steps", lambda *_: [])
+    monkeypatch.setattr(training, "kernels", lambda *_: [])
+    monkeypatch.setattr(training, "real_steps", lambda *_: [])
     (tmp_path / "file").touch()
     code, printed = run_doctor(tmp_path / "file/runs", capsys)
     (failure,) = (line for line in printed.splitlines() if not line.startswith("ok"))
@@ -55,7 +54,7 @@ def test_a_failed_check_is_shown_and_exits_1(tmp_path, capsys, monkeypatch):
 def test_a_wrong_kernel_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr(blockwise_attention, "blockwise_attention", lambda query, *_, **__: query)
     config = tiny_config(tmp_path, num_experts=4, quantization="fp8")
-    checks = kernels.against_references(config, two_devices(tmp_path))
+    checks = training.kernels(config, two_devices(tmp_path))
     assert {check.name: check.ok for check in checks} == {
         "kernel: attention, blockwise": False,
         "kernel: experts, tiled": True,
@@ -67,7 +66,7 @@ def test_a_wrong_kernel_is_named(tmp_path, monkeypatch):
 def test_a_kernel_that_only_needs_too_much_memory_is_no_fault_of_the_machine(tmp_path, monkeypatch):
     too_large = f"needs 99.0 GB {self_check.TOO_LARGE}"
     monkeypatch.setattr(self_check, "find_fault", lambda *arguments: too_large)
-    check = next(kernels.against_references(tiny_config(tmp_path), two_devices(tmp_path)))
+    check = next(training.kernels(tiny_config(tmp_path), two_devices(tmp_path)))
     assert check.ok and check.detail == f"not for this run: it {too_large}"
 
 
@@ -105,9 +104,7 @@ def test_storage_that_changes_bytes_fails_and_is_left_as_it_was(tmp_path, monkey
 
 @pytest.mark.slow
 def test_two_processes_pass_together(tmp_path):
-    job = start_job("doctor", *tiny_arguments(tmp_path / "runs"), "--json")
-    outputs = [process.communicate(timeout=600) for process in job]
-    assert [process.returncode for process in job] == [0, 0], outputs
+    outputs = run_job("doctor", *tiny_arguments(tmp_path / "runs"), "--json")
     report = json.loads(outputs[0][0].splitlines()[-1])
     details = {check["name"]: check["detail"] for check in report["checks"]}
     assert report["ok"] and "2 processes" in details["devices"]

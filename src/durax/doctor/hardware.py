@@ -1,11 +1,13 @@
-"""The devices, the speed and the arithmetic of each, and the links between them."""
+"""The machine: its software, each device's speed and arithmetic, and the links between them."""
 
 import collections
 import functools
 import os
+import platform
 import socket
 import statistics
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -13,8 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from durax.doctor.check import Check, agreed, shortest_seconds
+from durax.doctor import Check, agreed
+from durax.kernels.self_check import installed_versions
 from durax.parallel import accelerators, hosts
+
+_PACKAGES = ("durax", "jax", "flax", "orbax", "libtpu", "nvidia-cudnn", "nvidia-nccl")
 
 
 class _Scale(NamedTuple):
@@ -32,6 +37,16 @@ _CPU = _Scale("float32", 512, 1, 0.2, 2**22)
 
 def _scale(mesh: Mesh) -> _Scale:
     return _CPU if mesh.devices.flat[0].platform == "cpu" else _ACCELERATOR
+
+
+def versions() -> Check:
+    own = [f"Python {platform.python_version()}", *installed_versions(_PACKAGES)]
+    first, *others = hosts.gather("doctor", own)
+    for rank, other in enumerate(others, 1):
+        if other != first:
+            theirs, ours = (sorted(set(a) - set(b)) for a, b in ((other, first), (first, other)))
+            return Check("versions", False, f"process {rank} has {theirs}, and process 0 {ours}")
+    return Check("versions", True, ", ".join(first))
 
 
 def devices(hardware: str, mesh: Mesh) -> Check:
@@ -88,7 +103,7 @@ def _multiply(device: Any, left: np.ndarray, right: np.ndarray, scale: _Scale) -
             product = _product(*operands)
         return product
 
-    seconds = shortest_seconds(several_products, tries=20) / scale.products_a_try
+    seconds = _shortest_seconds(several_products, tries=20) / scale.products_a_try
     # Freivalds' check: a wrong entry changes the product with a vector of positive numbers.
     vector = np.random.default_rng(1).integers(1, 1000, len(left)).astype(np.float64)
     found = np.asarray(_product(*operands)) @ vector
@@ -123,7 +138,7 @@ def _all_reduce(mesh: Mesh, axis: str, size: int) -> Check:
     add_up = on_each_device(functools.partial(jax.lax.psum, axis_name=axis))
     with hosts.on_devices(f"a sum along the {axis} axis"):
         numbers = on_each_device(numbered)(zeros)
-        seconds = max(hosts.gather("doctor", shortest_seconds(lambda: add_up(numbers), tries=5)))
+        seconds = max(hosts.gather("doctor", _shortest_seconds(lambda: add_up(numbers), tries=5)))
         sums = add_up(numbers).addressable_shards
         wrong = [s.device.id for s in sums if (np.asarray(s.data) != count * (count + 1) / 2).any()]
     # As NCCL's tests count it: the bytes that each link of a ring carries.
@@ -131,3 +146,14 @@ def _all_reduce(mesh: Mesh, axis: str, size: int) -> Check:
     fault = f"device {wrong[0]} received a wrong sum" if wrong else None
     detail = f"{rate / 1e9:.3g} GB/s of bandwidth in an all-reduce over {count} devices"
     return agreed(f"collectives: {axis}", fault, detail)
+
+
+def _shortest_seconds(work: Callable[[], Any], tries: int) -> float:
+    """Other programs only ever add time, so the shortest try is the device's own."""
+    jax.block_until_ready(work())  # which compiles
+    seconds = []
+    for _ in range(tries):
+        started = time.perf_counter()
+        jax.block_until_ready(work())
+        seconds.append(time.perf_counter() - started)
+    return min(seconds)

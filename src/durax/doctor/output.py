@@ -11,7 +11,7 @@ import numpy as np
 from durax import storage
 from durax.checkpoint.files import Files, files_at
 from durax.config.config import absolute
-from durax.doctor.check import Check
+from durax.doctor import Check
 from durax.errors import DuraxError
 from durax.parallel import hosts
 
