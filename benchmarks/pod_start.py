@@ -19,12 +19,13 @@ from typing import Any
 from unittest import mock
 
 from durax.config import Config, load_config
+from durax.config.phases import read_phases
 from durax.data import preparation, shards
-from durax.data.preparation import prepare_split
+from durax.data.packing import StoredLayout
+from durax.data.phases import prepare_phases
 from durax.data.rows import Rows
 from durax.data.store import document_index
 from durax.data.store.folder import Part, ShardFolder
-from durax.data.store.unpacked import UnpackedRows
 from durax.data.tokenizer import load_tokenizer
 
 LENGTH = 8192
@@ -40,6 +41,11 @@ def config_of(folder: str, packing: bool) -> Config:
         max_target_length=LENGTH,
         packing=packing,
     )
+
+
+def rows_of(config: Config) -> Rows:
+    [[rows]] = prepare_phases(read_phases(config), "train", load_tokenizer(config.data))
+    return rows
 
 
 def sparse(path: str, size: int) -> None:
@@ -59,11 +65,11 @@ def simulate(folder: str, shard_count: int, file_count: int) -> None:
     config = config_of(folder, packing=False)
     with (
         mock.patch.object(preparation, "with_digest", identified),
-        mock.patch.object(preparation, "in_parallel", lambda work, items: [*map(work, items)]),
+        mock.patch.object(preparation, "parallel_map", lambda work, items: [*map(work, items)]),
         mock.patch.object(ShardFolder, "finished", lambda self: [PART]),
-        mock.patch.object(UnpackedRows, "count_rows", lambda self, shard: UNPACKED_ROWS),
+        mock.patch.object(StoredLayout, "count_blocks", lambda self, shard: UNPACKED_ROWS),
     ):
-        [corpus] = prepare_split(config, "train", load_tokenizer(config.data))
+        corpus = rows_of(config).corpus
     for end in 0, shard_count - 1:
         shard = corpus.place(end).folder
         sparse(shard.tokens(0), 4 * PART.tokens)
@@ -74,12 +80,10 @@ def simulate(folder: str, shard_count: int, file_count: int) -> None:
 def start(folder: str, packing: bool) -> None:
     opened = []
     sys.addaudithook(lambda event, arguments: event == "open" and opened.append(str(arguments[0])))
-    config = config_of(folder, packing)
-    [corpus] = prepare_split(config, "train", load_tokenizer(config.data))
-    rows = Rows(corpus, LENGTH, packing)
+    rows = rows_of(config_of(folder, packing))
     status = Path("/proc/self/status").read_text()
     measured = {
-        "tokens": rows.pairs,
+        "tokens": rows.corpus.total("pairs"),
         "files opened": sum(path.startswith(folder) for path in opened),
         "CPU seconds": round(time.process_time(), 2),
         "peak MB": int(status.partition("VmHWM:")[2].split()[0]) // 1024,

@@ -67,7 +67,8 @@ def test_each_epoch_has_each_row_once_in_a_fresh_order(tmp_path, packing):
     first, second = as_tuples(data.rows(0, count)), as_tuples(data.rows(count, count))
     assert sorted(first) == sorted(second) == sorted(in_order)
     assert in_order != first != second
-    assert (data.total_rows, data.epoch(count), data.epoch(5 * count)) == (2 * count, 1, 2)
+    epochs = [data.metrics(position)["data/epochs"] for position in (count, 5 * count)]
+    assert (data.total_rows, epochs) == (2 * count, [1, 2])
     targets = sum(len(text.encode()) + 1 for text in DOCUMENTS)
     assert data.metrics(2 * count) == {"data/tokens": 2 * targets, "data/epochs": 2}
     assert np.stack(data.rows(2 * count - 1, 3)).any(axis=(0, 2)).tolist() == [True, False, False]
@@ -207,7 +208,8 @@ def test_resume_names_what_changed(tmp_path, monkeypatch, caplog, saved, change,
         change(tmp_path)
     with pytest.raises(InputError, match=f"{expected}.*allow_data_change"):
         load(tmp_path, "corpus", **options).check_resume(saved)
-    load(tmp_path, "corpus", allow_data_change=True, **options).check_resume(saved)
+    with caplog.at_level("INFO", "durax"):
+        load(tmp_path, "corpus", allow_data_change=True, **options).check_resume(saved)
     assert expected in caplog.text
 
 

@@ -10,8 +10,7 @@ import numpy as np
 import pytest
 
 from durax import storage
-from durax.data import digests, outages, shards
-from durax.data.rows import Rows
+from durax.data import digests, shards
 from durax.data.store import checksums, reader
 from durax.errors import InputError, RetryableError
 from tests import gcs
@@ -19,6 +18,7 @@ from tests.data.corpora import (
     DOCUMENTS,
     assert_corpus_holds,
     byte_ids,
+    load,
     prepare,
     rows_of,
     write,
@@ -63,8 +63,9 @@ def test_any_flipped_byte_fails_the_ranges_that_hold_it_and_no_others(monkeypatc
 @pytest.mark.parametrize(
     "victim", ["0.zarr/c.0", "0.index", "0.tokens.crc", "0.index.crc", "rows-32", "rows-32.crc"]
 )
-def test_damage_in_mid_run_is_named_and_mended(tmp_path, caplog, victim, damage):
+def test_damage_in_mid_run_is_named_and_repaired(tmp_path, caplog, victim, damage):
     corpus = prepare(tmp_path, write(tmp_path / "a.jsonl", MANY), packing=False)
+    rows_of(corpus, packing=False)
     [path] = tmp_path.glob(f"out/token_cache/shards/*/{victim}")
     sound = path.read_bytes()
     damage(path)
@@ -73,7 +74,7 @@ def test_damage_in_mid_run_is_named_and_mended(tmp_path, caplog, victim, damage)
     assert str(path.parent) in caplog.text and "Preparing it again" in caplog.text
 
 
-def test_a_purged_shard_is_mended_when_a_row_needs_it(tmp_path, monkeypatch):
+def test_a_purged_shard_is_repaired_when_a_row_needs_it(tmp_path, monkeypatch):
     monkeypatch.setattr(shards, "SMALL_FILE_BYTES", 0)
     monkeypatch.setattr(shards, "SHARD_BYTES", 150)
     monkeypatch.setattr(shards, "PART_SIZE", 40)
@@ -86,7 +87,7 @@ def test_a_purged_shard_is_mended_when_a_row_needs_it(tmp_path, monkeypatch):
 
 def test_a_damaged_catalog_is_made_again(tmp_path):
     path = write(tmp_path / "a.jsonl", DOCUMENTS)
-    prepare(tmp_path, path, packing=False)
+    load(tmp_path, path, packing=False)
     for catalog in tmp_path.glob("out/token_cache/catalogs/*"):
         flip(catalog, -8)
     assert_corpus_holds(prepare(tmp_path, path), byte_ids(DOCUMENTS), packing=False)
@@ -96,7 +97,7 @@ def test_damage_is_named_when_the_source_is_gone(tmp_path):
     corpus = prepare(tmp_path, path := write(tmp_path / "a.jsonl", DOCUMENTS))
     zero(*tmp_path.glob("out/token_cache/shards/*/0.zarr/c.0"))
     path.unlink()
-    with pytest.raises(InputError, match=r"c\.0 is damaged.*can't be mended.*no file matches"):
+    with pytest.raises(InputError, match=r"c\.0 is damaged.*can't be repaired.*no file matches"):
         rows_of(corpus)
 
 
@@ -131,25 +132,27 @@ def test_an_outage_that_lasts_is_left_to_a_restart(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "pread", fail)
     closing = threading.Event()
     threading.Timer(0.2, closing.set).start()
-    with outages.until(closing), pytest.raises(RetryableError, match="Stale file handle"):
+    with (
+        storage.retry_limit(give_up=closing),
+        pytest.raises(RetryableError, match="Stale file handle"),
+    ):
         rows_of(corpus)
-    monkeypatch.setattr(outages, "PATIENCE_SECONDS", 0.2)
-    with pytest.raises(RetryableError, match="Stale file handle, still after"):
+    monkeypatch.setattr(reader, "OUTAGE_SECONDS", 0.2)
+    with pytest.raises(RetryableError, match="Stale file handle"):
         rows_of(corpus)
 
 
 def test_an_outage_and_damage_on_gcs(tmp_path, gcs_bucket, monkeypatch, caplog):
-    monkeypatch.setattr(storage.patience, "SECONDS_WITHOUT_DEADLINE", 0.2)
     corpus = prepare(tmp_path, write(tmp_path / "a.jsonl", DOCUMENTS), data_cache_dir=gcs_bucket)
     gcs.emulator().fault = lambda request: "Trying again" not in caplog.text and "refuse"
     assert_corpus_holds(corpus, byte_ids(DOCUMENTS), length=200)
     assert "Trying again" in caplog.text
-    tokens = storage.path(corpus.place(0).tokens.location)
-    sound = tokens.read_bytes()
+    tokens = corpus.place(0).tokens.location
+    sound = storage.read(tokens)
     for damage in bytes(len(sound)), sound[:10], None:
-        tokens.write_bytes(damage) if damage else tokens.unlink()
+        storage.write_atomically(tokens, damage) if damage else storage.remove(tokens)
         assert_corpus_holds(corpus, byte_ids(DOCUMENTS), length=200)
-        assert tokens.read_bytes() == sound
+        assert storage.read(tokens) == sound
 
 
 OPENED = []
@@ -173,7 +176,7 @@ def test_a_warm_start_opens_as_many_files_at_any_size(tmp_path, monkeypatch, ope
             write(tmp_path / f"{size}/{number}.jsonl", [f"document {number}"])
         for _ in range(2):
             opened.clear()
-            Rows(prepare(tmp_path, tmp_path / str(size), packing=packing), 32, packing)
+            load(tmp_path, tmp_path / str(size), packing=packing)
         own = [path for path in opened if path.startswith(str(tmp_path))]
         assert not [path for path in own if path.endswith((".index", ".jsonl"))]
         counts.append(len(own))

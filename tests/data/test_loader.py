@@ -50,7 +50,7 @@ def test_reuse_repeats_the_first_batch_also_after_a_resume(tmp_path):
 def test_a_failed_read_surfaces_in_next_and_is_never_skipped(tmp_path):
     data = load(tmp_path, write(tmp_path / "a.jsonl", DOCUMENTS))
     next(tmp_path.glob("out/**/c.0")).write_bytes(b"")
-    (tmp_path / "a.jsonl").unlink()  # or the store would be mended
+    (tmp_path / "a.jsonl").unlink()  # or the store would be repaired
     with batches(data)[0] as iterator:
         for _ in range(2):
             with pytest.raises(InputError, match=r"c\.0 is cut off"):
@@ -61,7 +61,7 @@ def test_close_ends_the_threads(tmp_path):
     before = set(threading.enumerate())
     with batches(load_training_data(tiny_config(tmp_path)))[0] as iterator:
         next(iterator)
-        own = [t for t in set(threading.enumerate()) - before if t.name.startswith("durax-loader")]
+        own = [t for t in set(threading.enumerate()) - before if t.name.startswith("durax: loader")]
     for thread in own:
         thread.join(60)
     assert own and not any(thread.is_alive() for thread in own)

@@ -14,10 +14,12 @@ import pytest
 
 from durax import storage
 from durax.cli.main import run_command
+from durax.config.phases import read_phases
 from durax.data import digests, shards
 from durax.data.hosts import Hosts
+from durax.data.packing import StoredLayout
+from durax.data.phases import prepare_phases
 from durax.data.preparation import prepare_split
-from durax.data.store.unpacked import UnpackedRows
 from durax.data.tokenizer import ByteTokenizer
 from durax.data.workers import Limited, NotPreparedError, run_locally
 from durax.errors import InputError
@@ -160,7 +162,7 @@ def test_a_file_edited_in_mid_preparation_is_not_stored_under_its_old_digest(tmp
 
 @pytest.mark.parametrize("victim", ["0.zarr/c.0", "0.index", "shard.json"])
 @pytest.mark.parametrize("damage", [os.remove, lambda path: os.truncate(path, 10)])
-def test_a_damaged_store_is_mended(tmp_path, victim, damage):
+def test_a_damaged_store_is_repaired(tmp_path, victim, damage):
     path = write(tmp_path / "a.jsonl", DOCUMENTS)
     load(tmp_path, path)
     damage(*tmp_path.glob(f"out/token_cache/shards/*/{victim}"))
@@ -208,7 +210,7 @@ def test_a_kill_inside_one_archive_loses_only_the_part_being_written(tmp_path, m
     killed = subprocess.run([sys.executable, "-c", KILLED_IN_THE_FOURTH_PART, *arguments])
     assert killed.returncode == -signal.SIGKILL
     finished = {file: file.stat().st_ino for file in cache.rglob("c.0")}
-    assert len(finished) == 3 and list(cache.rglob("*.draft"))
+    assert len(finished) == 3 and list(cache.rglob(".*.tmp"))
 
     monkeypatch.setattr(shards, "PART_SIZE", 100)
     monkeypatch.setattr(ByteTokenizer, "piece_characters", 30)
@@ -235,7 +237,7 @@ def prepare_as_hosts(configs):
             run_locally(own, tokenizer)
 
         team = Hosts(rank, len(configs), together)
-        prepare_split(configs[rank], "train", ByteTokenizer({}), team, engine)
+        prepare_phases(read_phases(configs[rank]), "train", ByteTokenizer({}), team, engine)
         return prepared
 
     with ThreadPoolExecutor(len(configs)) as threads:
@@ -249,13 +251,13 @@ def test_hosts_divide_the_shards_of_a_shared_cache(tmp_path):
 
 
 def test_hosts_divide_the_cutting_of_unpacked_rows(tmp_path, monkeypatch):
-    cut, table = [], UnpackedRows._table
+    cut, table = [], StoredLayout._make
 
     def recording(self, shard):
         cut.append((threading.get_ident(), shard))
         return table(self, shard)
 
-    monkeypatch.setattr(UnpackedRows, "_table", recording)
+    monkeypatch.setattr(StoredLayout, "_make", recording)
     config = files_config(tmp_path, write_many(tmp_path / "corpus", 3), packing=False)
     assert [prepare_as_hosts([config] * 2) for _ in range(2)][1] == [[], []]
     assert sorted(shard for _, shard in cut) == [0, 1, 2, 3] and len(dict(cut)) == 2
@@ -294,7 +296,7 @@ def test_every_format_the_tokenizer_and_the_store_on_gcs(tmp_path, gcs_bucket):
     (folder / "_SUCCESS").touch()
     library = write_tokenizer(tmp_path / "tokenizer.json")
     for path in filter(os.path.isfile, tmp_path.rglob("*")):
-        storage.path(f"{gcs_bucket}/{path.relative_to(tmp_path)}").write_bytes(path.read_bytes())
+        storage.copy(path, f"{gcs_bucket}/{path.relative_to(tmp_path)}")
     local = load(tmp_path, folder, tokenizer_path=tmp_path)
     shutil.rmtree(folder)
 

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 import durax
-from durax.data import loader, outages
+from durax.data import loader
 from durax.data.datasets import Dataset
+from durax.data.store import reader
 from durax.errors import InputError, RetryableError
 from tests.data.corpora import DOCUMENTS, byte_ids, files_config, write, write_megatron
 from tests.helpers import losses, read_lines, start_job, tiny_arguments
@@ -63,7 +64,7 @@ def test_a_mixture_with_prompts_learns_the_completions_and_resumes_exactly(tmp_p
 
 
 def test_a_run_whose_store_stays_away_saves_and_then_resumes_on_its_curve(tmp_path, monkeypatch):
-    monkeypatch.setattr(outages, "PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(reader, "OUTAGE_SECONDS", 0.1)
     monkeypatch.setattr(loader, "_MOST_BATCHES_A_READ", 1)
     path, store = write(tmp_path / "a.jsonl", DOCUMENTS), tmp_path / "out/token_cache"
     settings = {"num_epoch": 9, "enable_checkpointing": True, "checkpoint_period": 1000}
@@ -76,7 +77,7 @@ def test_a_run_whose_store_stays_away_saves_and_then_resumes_on_its_curve(tmp_pa
             store.rename(tmp_path / "away")
         return take(data, numbers)
 
-    with monkeypatch.context() as patch, pytest.raises(RetryableError, match="is missing, still"):
+    with monkeypatch.context() as patch, pytest.raises(RetryableError, match="is missing"):
         patch.setattr(Dataset, "take", unmount_at_the_fifth_batch)
         train(tmp_path, path, **settings)
     reached = max(losses(tmp_path / "out/default"))

@@ -1,22 +1,85 @@
-"""One source as tokens in the store."""
+"""One source as tokens in the store, and its catalog.
 
+A catalog is all that a start needs to know of a source, in one file however many shards it has.
+"""
+
+import collections
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+import hashlib
+import json
+import os
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
+from durax import storage
 from durax.data.digests import digest_of
+from durax.data.files import DataFile, content_of
+from durax.data.formats.readers import Broken
 from durax.data.recipe import TokenizeOptions
+from durax.data.shards import Prepared, Shard
 from durax.data.sources.sequences import SequenceSource
-from durax.data.sources.source import Source
-from durax.data.store import document_index
-from durax.data.store.catalog import Catalog
+from durax.data.sources.source import Selection, Source
+from durax.data.store import checksums, document_index
 from durax.data.store.folder import ShardFolder
 from durax.data.store.reader import Extent, StoreReader
+from durax.errors import RetryableError
 
+# Part of a catalog's name, so another version's is never opened. One can always be made again.
+CATALOG_VERSION = 1
+# Every checkpoint holds an identity, so only this many files are told apart in it.
+NAMED_FILES = 1000
+_NAMED_BROKEN = 5
 _REMEMBERED_PARTS = 4096
+_COUNTS = "tokens pairs documents skipped text_bytes id_documents conversations separators broken"
+
+# The parts that hold any pairs, in order.
+PART = np.dtype(
+    [
+        ("shard", "V16"),
+        ("number", "<u4"),
+        ("pairs", "<u4"),
+        ("tokens", "<u4"),
+        ("dtype", "S3"),
+        ("gap", "u1"),
+        ("has_checksums", "?"),
+        ("opens_shard", "?"),
+        # For tokens that are read in place, their file and first byte; otherwise the byte is -1.
+        ("file", "<u4"),
+        ("offset", "<i8"),
+    ]
+)
+FILE = np.dtype(
+    [
+        ("name_end", "<i8"),
+        ("first_pair", "<i8"),
+        ("size", "<i8"),
+        ("digest", "V8"),
+        # How many of the next files a store of version 1 can't tell from this one.
+        ("followers", "<u2"),
+    ]
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Catalog:
+    facts: dict[str, Any]
+    parts: np.ndarray
+    files: np.ndarray
+    names: np.ndarray
+
+    def location(self, file: int) -> str:
+        start = self.files["name_end"][file - 1] if file else 0
+        name = self.names[start : self.files["name_end"][file]].tobytes()
+        return self.facts["root"] + os.fsdecode(name)
+
+    def save(self, location: str) -> None:
+        header = {"facts": self.facts, "parts": len(self.parts), "files": len(self.files)}
+        arrays = (array.tobytes() for array in (self.parts, self.files, self.names))
+        save_if_allowed(location, b"".join([json.dumps(header).encode(), b"\n", *arrays]))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,14 +97,15 @@ class Corpus:
         recipe: TokenizeOptions,
         catalog: Catalog,
         cache_dir: str,
-        mend: Callable[[str, int], None],
+        repair: Callable[[str, int], None],
     ) -> None:
-        """`mend` writes a part again, given its shard's key and its number there."""
+        """`repair` writes a part again, given its shard's key and its number there."""
         self.source, self.recipe, self.catalog, self.cache_dir = source, recipe, catalog, cache_dir
-        self.reader, self._mend = StoreReader(cache_dir), mend
+        self.reader, self._repair = StoreReader(cache_dir), repair
         self.place = functools.lru_cache(_REMEMBERED_PARTS)(self._place)
-        # Tables of unpacked rows that a read-only store couldn't take, by their place in it.
-        self.unsaved_tables: dict[str, np.ndarray] = {}
+
+    def rename(self, name: str) -> None:
+        self.source = dataclasses.replace(self.source, name=name)
 
     @functools.cached_property
     def part_edges(self) -> np.ndarray:
@@ -95,17 +159,111 @@ class Corpus:
         part = self.catalog.parts[at]
         folder = ShardFolder(self.cache_dir, part["shard"].tobytes().hex())
         number, dtype = int(part["number"]), np.dtype(part["dtype"].decode())
-        mend = functools.partial(self._mend, folder.key, number)
-        size, index_size = (
-            int(part["tokens"]) * dtype.itemsize,
-            document_index.size(int(part["pairs"])),
-        )
+        repair = functools.partial(self._repair, folder.key, number)
+        size = int(part["tokens"]) * dtype.itemsize
+        index_size = document_index.size(int(part["pairs"]))
         sums = folder.token_sums(number) if part["has_checksums"] else None
         index_sums = folder.index_sums(number) if part["has_checksums"] else None
         if part["offset"] < 0:
-            tokens = Extent(folder.tokens(number), 0, size, sums, mend)
+            tokens = Extent(folder.tokens(number), 0, size, sums, repair)
         else:
             location = self.catalog.location(int(part["file"]))
-            tokens = Extent(location, int(part["offset"]), size, sums, mend, is_in_store=False)
-        index = Extent(folder.index(number), 0, index_size, index_sums, mend)
+            tokens = Extent(location, int(part["offset"]), size, sums, repair, is_in_store=False)
+        index = Extent(folder.index(number), 0, index_size, index_sums, repair)
         return PlacedPart(folder, tokens, index, dtype)
+
+
+def save_if_allowed(location: str, content: bytes) -> None:
+    with contextlib.suppress(RetryableError):  # a store that someone else filled may be read-only
+        storage.write_atomically(location, checksums.sealed(content))
+
+
+def load_if_intact(location: str) -> bytes | None:
+    """The content with its seal."""
+    content = storage.read_or_none(location)
+    return content if content and checksums.is_sealed(content) else None
+
+
+def load_catalog(location: str) -> Catalog | None:
+    if not (content := load_if_intact(location)):
+        return None
+    start = content.index(b"\n") + 1
+    header = json.loads(content[:start])
+    parts = np.frombuffer(content, PART, header["parts"], start)
+    files = np.frombuffer(content, FILE, header["files"], start + parts.nbytes)
+    names = np.frombuffer(content, np.uint8, offset=start + parts.nbytes + files.nbytes)
+    return Catalog(header["facts"], parts, files, names[: -checksums.SUM_BYTES])
+
+
+def short_digest(file: DataFile) -> bytes:
+    return hashlib.sha256(file.digest.encode()).digest()[:8]
+
+
+def build_catalog(selection: Selection, shards: Iterable[tuple[Shard, Prepared]]) -> Catalog:
+    physical = [piece for file in selection.files for piece in file.pieces or [file]]
+    number_of = {file.location: number for number, file in enumerate(physical)}
+    root = os.path.commonprefix([file.location for file in physical])  # noqa: RUF071
+    names = [os.fsencode(file.location[len(root) :]) for file in physical]
+    files = np.zeros(len(physical), FILE)
+    files["name_end"] = np.cumsum([len(name) for name in names])
+    files["size"] = [file.size for file in physical]
+    files["digest"] = [short_digest(file) for file in physical]
+
+    totals = collections.Counter(dict.fromkeys(_COUNTS.split(), 0))
+    facts: dict[str, Any] = {"largest_id": 0, "largest_in": "", "text_in": "", "broken": []}
+    rows, first_pairs, keys = [], dict[int, int](), hashlib.sha256()
+    for shard, (folder, parts) in shards:
+        keys.update(folder.key.encode())
+        own = [number_of[span.file.location] for span in shard.spans]
+        pairs_before = totals["pairs"]
+        for number, part in enumerate(parts):
+            file = own[0] + part.piece
+            origin = physical[file].location
+            is_ids = shard.spans[0].file.format == "tokens"
+            if part.pairs:
+                opens = totals["pairs"] == pairs_before
+                offset = -1 if part.offset is None else part.offset
+                place = (bytes.fromhex(folder.key), number, part.pairs, part.tokens, part.dtype)
+                rows.append((*place, part.gap, part.has_checksums, opens, file, offset))
+                for span, pair in part.file_starts or [(part.piece, 0)]:
+                    first_pairs.setdefault(own[0] + span, totals["pairs"] + pair)
+                if not part.has_checksums:
+                    files["followers"][file] = len(own) - 1
+                    totals["unchecked"] += 1
+                if not is_ids and part.documents > part.id_documents:
+                    facts["text_in"] = facts["text_in"] or origin
+            if part.largest_id > facts["largest_id"]:
+                facts |= {"largest_id": part.largest_id, "largest_in": origin}
+            for span, *found in part.first_broken[: _NAMED_BROKEN - len(facts["broken"])]:
+                facts["broken"].append(Broken(*found).described(physical[own[span]].location))
+            for name in _COUNTS.split():
+                totals[name] += getattr(part, name)
+            totals["tokens"] -= part.carried is not None
+            totals["token_parts"] += is_ids
+    # A file that holds no pair takes the next one's first, and so is never found.
+    starts = [first_pairs.get(number, totals["pairs"]) for number in range(len(physical))]
+    files["first_pair"] = np.minimum.accumulate(starts[::-1])[::-1]
+
+    facts |= {
+        "root": root,
+        "shards": keys.hexdigest()[:32],
+        "totals": dict(totals),
+        "notes": selection.notes,
+        "file_count": len(selection.files),
+        "identity": _identity(selection.files),
+    }
+    return Catalog(facts, np.array(rows, PART), files, np.frombuffer(b"".join(names), np.uint8))
+
+
+def _identity(files: list[DataFile]) -> dict[str, Any]:
+    # Names and places don't count, nor do empty files: a corpus may move.
+    files = [file for file in files if file.size]
+    root = os.path.commonpath([os.path.dirname(f"/{file.location}") for file in files] or ["/"])
+    return {
+        "digest": digest_of([content_of(file) for file in files]),
+        "count": len(files),
+        "files": {
+            os.path.relpath(f"/{file.location}", root): digest_of(content_of(file))[:8]
+            for file in files[:NAMED_FILES]
+        },
+    }

@@ -16,6 +16,7 @@ from durax.data.fingerprint import changes, fingerprint, identities
 from durax.data.hosts import Hosts
 from durax.data.order.mixture import MixtureSpec, MixtureState, SourceSpec
 from durax.data.order.shuffle import scramble
+from durax.data.phases import prepare_phases
 from durax.data.preparation import prepare_split
 from durax.data.rows import Rows
 from durax.data.tokenizer import load_tokenizer
@@ -33,6 +34,7 @@ _ENDLESS = 2**62
 class Dataset(abc.ABC):
     """Some sources as rows of one length: from their starts, or `along` a later mixture."""
 
+    corpora: Sequence[Corpus] = ()
     vocab_size: int
     fingerprint: dict[str, Any]
 
@@ -56,17 +58,17 @@ class Dataset(abc.ABC):
         """These rows, as NumPy arrays `[len(numbers), length]`. -1 and those past the end pad."""
         batch = Batch(*np.zeros((len(Batch._fields), len(numbers), self.spec.length), np.int32))
         real = self._real(numbers)
-        for source, places, starts, stops in self._mixture.deal(numbers[real]):
-            for field, values in zip(batch, self._read(source, starts, stops), strict=True):
+        for member, places, starts, stops in self._mixture.deal(numbers[real]):
+            for field, values in zip(batch, self._read(member, starts, stops), strict=True):
                 field[real[places]] = values
         return batch
 
     def origins(self, numbers: np.ndarray) -> list[tuple[str, str]]:
         """Each row's source, and the file in which it starts. Padding has neither."""
         origins, real = [("", "")] * len(numbers), self._real(numbers)
-        for source, places, starts, _ in self._mixture.deal(numbers[real]):
-            for place, file in zip(real[places], self._files(source, starts), strict=True):
-                origins[place] = self.spec.sources[source].name, file
+        for member, places, starts, stops in self._mixture.deal(numbers[real]):
+            for place, file in zip(real[places], self._files(member, starts, stops), strict=True):
+                origins[place] = self.spec.sources[member].name, file
         return origins
 
     def _real(self, numbers: np.ndarray) -> np.ndarray:
@@ -74,13 +76,10 @@ class Dataset(abc.ABC):
         return np.flatnonzero((numbers >= 0) & (numbers < end))
 
     @abc.abstractmethod
-    def _read(self, source: int, starts: np.ndarray, stops: np.ndarray) -> Batch: ...
+    def _read(self, member: int, starts: np.ndarray, stops: np.ndarray) -> Batch: ...
 
     @abc.abstractmethod
-    def _files(self, source: int, starts: np.ndarray) -> list[str]: ...
-
-    def epoch(self, position: int) -> float:
-        return self.metrics(position).get("data/epochs", 0.0)
+    def _files(self, member: int, starts: np.ndarray, stops: np.ndarray) -> list[str]: ...
 
     def metrics(self, position: int, by_source: bool = False) -> dict[str, float]:
         limit = position if self.total_rows is None else self.total_rows
@@ -93,7 +92,7 @@ class Dataset(abc.ABC):
                     f"the data has changed since the checkpoint: {found}. Undo that, choose "
                     "another run_name, or set allow_data_change=true to go on regardless."
                 )
-            logger.warning("resuming on changed data: %s", found)
+            logger.info("Resuming on changed data, as allow_data_change=true permits: %s", found)
 
 
 class SyntheticData(Dataset):
@@ -110,7 +109,7 @@ class SyntheticData(Dataset):
         self.total_rows = None if training else _SYNTHETIC_EVALUATION_ROWS
         self._key = scramble(np.array([2 * config.data.data_shuffle_seed + training], "u8"))
 
-    def _read(self, source: int, starts: np.ndarray, stops: np.ndarray) -> Batch:
+    def _read(self, member: int, starts: np.ndarray, stops: np.ndarray) -> Batch:
         length = self.spec.length
         keys = scramble(self._key ^ (starts // length).astype(np.uint64))
         states = keys[:, None] + np.arange(length + 1, dtype=np.uint64)
@@ -118,7 +117,7 @@ class SyntheticData(Dataset):
         is_real = np.arange(length) < (stops - starts)[:, None]
         return Batch(tokens[:, :-1], tokens[:, 1:], is_real, np.arange(length))
 
-    def _files(self, source: int, starts: np.ndarray) -> list[str]:
+    def _files(self, member: int, starts: np.ndarray, stops: np.ndarray) -> list[str]:
         return [""] * len(starts)
 
     def metrics(self, position: int, by_source: bool = False) -> dict[str, float]:
@@ -128,33 +127,40 @@ class SyntheticData(Dataset):
 class FileData(Dataset):
     """A weighted mixture of corpora."""
 
-    def __init__(self, config: Config, corpora: list[Corpus], vocab_size: int) -> None:
-        self.vocab_size, self.fingerprint = vocab_size, fingerprint(config, corpora)
-        settings, length = config.data, config.execution.max_target_length
-        self._rows = [Rows(corpus, length, settings.packing) for corpus in corpora]
-        seed = settings.data_shuffle_seed if settings.enable_data_shuffling else None
-        names = [corpus.source.name for corpus in corpora]
-        known = zip(names, identities(self.fingerprint), self.fingerprint["shares"], strict=True)
-        sources = []
-        for (name, identity, share), rows in zip(known, self._rows, strict=True):
-            extent = rows.pairs if settings.packing else rows.count * length
-            sources.append(
-                SourceSpec(name, identity, rows.pairs, extent, share, seed, settings.packing)
+    def __init__(self, config: Config, sources: list[Rows], vocab_size: int) -> None:
+        self.corpora = [rows.corpus for rows in sources]
+        self.vocab_size, self.fingerprint = vocab_size, fingerprint(config, self.corpora)
+        self._rows = {(member, rows.row_lengths): rows for member, rows in enumerate(sources)}
+        settings, specs = config.data, []
+        known = zip(sources, identities(self.fingerprint), self.fingerprint["shares"], strict=True)
+        for rows, identity, share in known:
+            spec = SourceSpec(
+                name=rows.corpus.source.name,
+                identity=identity,
+                tokens=rows.corpus.total("pairs"),
+                extent=rows.layout.extent,
+                share=share,
+                seed=settings.data_shuffle_seed if settings.enable_data_shuffling else None,
+                is_packed=settings.packing,
+                row_lengths=rows.row_lengths,
             )
+            specs.append(spec)
         lasts_an_epoch = config.steps == -1 and not (config.total_tokens or config.phases)
-        super().__init__(config, sources, settings.num_epoch or int(lasts_an_epoch))
+        super().__init__(config, specs, settings.num_epoch or int(lasts_an_epoch))
 
-    def _read(self, source: int, starts: np.ndarray, stops: np.ndarray) -> Batch:
-        rows = self._rows[source]
-        if self._config.packing:
-            return rows.read_spans(starts, stops)
-        return rows.read(starts // self.spec.length)
+    def _read(self, member: int, starts: np.ndarray, stops: np.ndarray) -> Batch:
+        return self._rows_of(member).read_spans(starts, stops)
 
-    def _files(self, source: int, starts: np.ndarray) -> list[str]:
-        rows = self._rows[source]
-        if self._config.packing:
-            return rows.files_at(starts)
-        return rows.files(starts // self.spec.length)
+    def _files(self, member: int, starts: np.ndarray, stops: np.ndarray) -> list[str]:
+        return self._rows_of(member).files(starts, stops)
+
+    def _rows_of(self, member: int) -> Rows:
+        """A source keeps the layout in which the run began to read it, though phases are edited."""
+        lengths = self._mixture.cursor_of(member).row_lengths
+        if (member, lengths) not in self._rows:
+            rows = Rows(self.corpora[member], self.spec.length, self._config.packing, lengths)
+            self._rows[member, lengths] = rows
+        return self._rows[member, lengths]
 
 
 def load_training_data(config: Config, documents: Any = None) -> Dataset:
@@ -165,22 +171,15 @@ def load_training_data(config: Config, documents: Any = None) -> Dataset:
 def load_data_of_phases(
     phases: Sequence[Phase], documents: Any = None, engine: Engine = run_locally
 ) -> list[Dataset]:
-    """A dataset for each phase. Each mixture is prepared once."""
+    """A dataset for each phase. The order depends on all of them, finished ones too."""
     configs = [phase.config for phase in phases]
     first = configs[0]
     if first.data.dataset_type == "synthetic" and documents is None:
         return _of_one_run([SyntheticData(config, training=True) for config in configs])
     tokenizer = load_tokenizer(first.data)
     team = all_hosts()
-    # Rows that aren't packed are prepared for one length.
-    keys = [(c.train_files, None if c.packing else c.max_target_length) for c in configs]
-    mixtures: dict[Any, list[Corpus]] = {}
-    for phase, key in zip(phases, keys, strict=True):
-        if key not in mixtures:
-            with phase.blamed():
-                prepared = prepare_split(phase.config, "train", tokenizer, team, engine, documents)
-            mixtures[key] = prepared
-    corpora = [corpus for mixture in mixtures.values() for corpus in mixture]
+    mixtures = prepare_phases(phases, "train", tokenizer, team, engine, documents)
+    corpora = list(dict.fromkeys(rows.corpus for mixture in mixtures for rows in mixture))
     size = vocabulary_size(
         first,
         tokenizer,
@@ -190,7 +189,7 @@ def load_data_of_phases(
     for summary in dict.fromkeys(corpus.summary() for corpus in corpora if team.rank == 0):
         logger.info("Training on %s", summary)
     return _of_one_run(
-        [FileData(c, mixtures[key], size) for c, key in zip(configs, keys, strict=True)]
+        [FileData(config, rows, size) for config, rows in zip(configs, mixtures, strict=True)]
     )
 
 

@@ -4,10 +4,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from durax.config import Config
-from durax.data.corpus import Corpus
+from durax.data.corpus import NAMED_FILES, Corpus
 from durax.data.digests import digest_of
 from durax.data.order.mixture import shares_of
-from durax.data.store.catalog import NAMED_FILES
 from durax.errors import InputError
 
 FINGERPRINT_VERSION = 1

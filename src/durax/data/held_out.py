@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from durax.config import Config
+from durax.config.phases import Phase
 from durax.data.batch import Batch
 from durax.data.corpus import Corpus
 from durax.data.datasets import SyntheticData, all_hosts
-from durax.data.preparation import prepare_split
+from durax.data.phases import prepare_phases
 from durax.data.rows import Rows
 from durax.data.tokenizer import load_tokenizer
 from durax.data.vocabulary import vocabulary_size
@@ -32,8 +33,14 @@ class Domain:
 class HeldOut:
     """The chosen rows of each domain, one domain after another."""
 
-    def __init__(self, domains: Sequence[Domain], length: int, most_rows: int | None) -> None:
-        self.domains, self._length = domains, length
+    def __init__(
+        self,
+        domains: Sequence[Domain],
+        length: int,
+        most_rows: int | None,
+        corpora: Sequence[Corpus] = (),
+    ) -> None:
+        self.domains, self.corpora, self._length = domains, corpora, length
         sizes = [domain.rows for domain in domains]
         self.rows_read = sizes if most_rows is None else share_out(most_rows, sizes)
         self._edges = np.cumsum([0, *self.rows_read])
@@ -76,17 +83,20 @@ def load_evaluation_data(
         random = SyntheticData(config, training=False)
         return HeldOut([Domain("", random.total_rows or 0, random.take)], length, most_rows)
     tokenizer = load_tokenizer(config.data)
-    team = all_hosts()
-    corpora = prepare_split(config, "eval", tokenizer, team, documents=documents)
-    if not corpora:
+    phase = Phase("", config)
+    [sources] = prepare_phases([phase], "eval", tokenizer, all_hosts(), documents=documents)
+    if not sources:
         return None
+    corpora = [rows.corpus for rows in sources]
     vocabulary_size(config, tokenizer, corpora)  # refuses an id that the model lacks
-    return HeldOut([_domain(config, corpus) for corpus in corpora], length, most_rows)
+    return HeldOut([_domain(config, rows) for rows in sources], length, most_rows, corpora)
 
 
-def _domain(config: Config, corpus: Corpus) -> Domain:
-    rows = Rows(corpus, config.execution.max_target_length, config.data.packing)
+def _domain(config: Config, rows: Rows) -> Domain:
+    corpus = rows.corpus
     text_bytes = corpus.total("text_bytes") if corpus.is_plain_text else 0
     name = corpus.source.name if config.data.eval_files else ""
-    digest, has_text = corpus.identity()["digest"], bool(corpus.catalog.facts["text_in"])
-    return Domain(name, rows.count, rows.read, text_bytes / rows.pairs, digest, has_text)
+    # Scores of whole conversations can't be compared with those of an earlier release's cut ones.
+    digest = corpus.identity()["digest"] + (" whole" if rows.row_lengths else "")
+    has_text = bool(corpus.catalog.facts["text_in"])
+    return Domain(name, rows.count, rows.read, text_bytes / corpus.total("pairs"), digest, has_text)

@@ -2,13 +2,13 @@
 
 import collections
 import threading
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from durax.data import outages
+from durax import background, storage
 from durax.data.batch import Batch
 from durax.data.datasets import Dataset
 from durax.parallel.mesh import BatchShape
@@ -49,7 +49,7 @@ class DeviceBatches:
         fitting = _TOKENS_A_READ // (len(self._own_rows) * shape.length)
         self._batches_a_read = 1 if reuse else min(max(fitting, 1), _MOST_BATCHES_A_READ)
         self._closed = threading.Event()
-        self._threads = ThreadPoolExecutor(_READS_AHEAD, "durax-loader")
+        self._threads = background.Pool("loader", _READS_AHEAD)
         self._ready: collections.deque[Batch] = collections.deque()
         self._reads = collections.deque(
             self._start_read() for _ in range(1 if reuse else _READS_AHEAD)
@@ -83,7 +83,7 @@ class DeviceBatches:
     def _read(self, starts: np.ndarray) -> list[Batch]:
         numbers = starts[:, None] + self._own_rows
         numbers[:, self._own_rows >= self._rows_per_step] = -1
-        with outages.until(self._closed):
+        with storage.retry_limit(give_up=self._closed):
             rows = self._data.take(numbers.ravel())
         by_batch = zip(*(np.split(field, len(starts)) for field in rows), strict=True)
         if self._sharding.is_fully_addressable:

@@ -6,14 +6,13 @@ import logging
 import numpy as np
 
 from durax.config import Config
-from durax.data.corpus import Corpus
+from durax.data.corpus import Corpus, short_digest
 from durax.data.digests import with_digest
 from durax.data.files import DataFile, Split, format_of
 from durax.data.recipe import make_recipe
 from durax.data.shards import too_many_broken
 from durax.data.sources import patterns
 from durax.data.sources.source import FileSource
-from durax.data.store.catalog import short_digest
 from durax.data.tokenizer import Tokenizer
 from durax.errors import DuraxError, InputError
 

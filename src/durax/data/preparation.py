@@ -2,15 +2,15 @@
 
 import dataclasses
 import functools
-import logging
 from collections.abc import Sequence
 from typing import Any
 
 from durax import storage
+from durax.background import parallel_map
 from durax.config import Config
-from durax.data import mistakes, outages
+from durax.data import mistakes
 from durax.data import shards as sharding
-from durax.data.corpus import Corpus
+from durax.data.corpus import CATALOG_VERSION, Catalog, Corpus, build_catalog, load_catalog
 from durax.data.digests import REMEMBERED_FROM_BYTES, digest_of, has_decayed, with_digest
 from durax.data.files import DataFile, Split
 from durax.data.hosts import ALONE, Hosts
@@ -18,15 +18,10 @@ from durax.data.recipe import TokenizeOptions, make_recipe
 from durax.data.shards import Prepared, Shard, plan_shards, prepare_shard
 from durax.data.sources import patterns, sequences
 from durax.data.sources.source import FileSource, Selection, Source
-from durax.data.store.catalog import CATALOG_VERSION, Catalog, build_catalog, load_catalog
 from durax.data.store.folder import ShardFolder
-from durax.data.store.unpacked import prepare_unpacked
 from durax.data.tokenizer import Tokenizer
 from durax.data.workers import Engine, Limited, NotPreparedError, run_locally
 from durax.errors import InputError, RetryableError
-from durax.storage.patience import in_parallel
-
-logger = logging.getLogger(__name__)
 
 
 def prepare_split(
@@ -54,15 +49,12 @@ def prepare_split(
 
     corpora = []
     for source, catalog in zip(sources, catalogs, strict=True):
-        mend = functools.partial(preparation.mend, source)
-        corpora.append(Corpus(source, recipe, catalog, config.token_cache_dir, mend))
+        repair = functools.partial(preparation.repair, source)
+        corpora.append(Corpus(source, recipe, catalog, config.token_cache_dir, repair))
     mistakes.refuse_unusable(split, corpora)
     if hosts.rank == 0:
         mistakes.warn(config, split, tokenizer, corpora)
-    corpora = [corpus for corpus in corpora if corpus.total("pairs")]
-    if not config.data.packing:
-        prepare_unpacked(corpora, config.execution.max_target_length, hosts, split)
-    return corpora
+    return [corpus for corpus in corpora if corpus.total("pairs")]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,8 +80,8 @@ class Preparation:
             return [None if s.is_remote and self.hosts.rank else s.state() for s in sources]
 
         def open_catalogs() -> list[str | None]:
-            for at, state in enumerate(states[self.hosts.rank]):
-                found[at] = self._open(state or states[0][at])
+            own = [state or states[0][at] for at, state in enumerate(states[self.hosts.rank])]
+            found[:] = parallel_map(self._open, own)
             return [catalog.facts["shards"] if catalog else None for catalog in found]
 
         if not recheck:
@@ -102,7 +94,7 @@ class Preparation:
         made = iter(self._make(lacking) if lacking else [])
         return [catalog or next(made) for catalog in found]
 
-    def mend(self, source: Source, folder_key: str, number: int) -> None:
+    def repair(self, source: Source, folder_key: str, number: int) -> None:
         """Write a part of a shard again, from the source."""
         selection = self._identified(source.select())
         for shard in plan_shards(selection.files, self.recipe, self.cache_dir):
@@ -115,8 +107,7 @@ class Preparation:
                 raise InputError(f"{span.file.location} is damaged. Put back a sound copy.")
         prepare_shard(shard, self.tokenizer, _stop_if_given_up, cores=1, redo={number})
         # Where one part is damaged others may be, so the next start looks at each shard.
-        with storage.retryable("remove the store's catalog"):
-            storage.path(self._location(selection.state)).unlink(missing_ok=True)
+        storage.remove(self._location(selection.state))
 
     def _location(self, state: str) -> str:
         sizes = [sharding.SHARD_BYTES, sharding.PART_SIZE, sharding.SMALL_FILE_BYTES]
@@ -124,7 +115,7 @@ class Preparation:
         return f"{self.cache_dir}/catalogs/{name}"
 
     def _open(self, state: str) -> Catalog | None:
-        """Two shards show whether the store was emptied. Other losses are mended when met."""
+        """Two shards show whether the store was emptied. Other losses are repaired when met."""
         catalog = load_catalog(self._location(state))
         if not catalog or not len(catalog.parts):
             return None
@@ -179,7 +170,7 @@ class Preparation:
         return selection._replace(files=self._with_digests(selection.files))
 
     def _with_digests(self, files: list[DataFile]) -> list[DataFile]:
-        return in_parallel(lambda file: with_digest(file, self.cache_dir), files)
+        return parallel_map(lambda file: with_digest(file, self.cache_dir), files)
 
     def _prepare_missing(self, shards: list[Shard], prepared: dict[str, Prepared | None]) -> None:
         if missing := _look_up(shards, prepared):
@@ -193,7 +184,7 @@ class Preparation:
 
 
 def _stop_if_given_up(size: int) -> None:
-    if outages.has_given_up():
+    if storage.has_given_up():
         raise RetryableError("the run is ending")
 
 
@@ -203,7 +194,7 @@ def _look_up(shards: list[Shard], prepared: dict[str, Prepared | None]) -> list[
     for start in range(0, len(unknown), 1 << 12):  # a pool keeps a future for each of its items
         some = unknown[start : start + (1 << 12)]
         prepared |= zip(
-            (shard.key for shard in some), in_parallel(Shard.prepared, some), strict=True
+            (shard.key for shard in some), parallel_map(Shard.prepared, some), strict=True
         )
     return [shard for shard in unknown if not prepared[shard.key]]
 
@@ -223,7 +214,8 @@ def _sources(preparation: Preparation, documents: Any) -> list[Source]:
         hosts.together("call data_factory", lambda: found.append(sequences.from_factory(config)))
         label, documents = "data_factory", found[0]
     elif config.data.train_files:
-        logger.warning("The documents given as `data` take the place of train_files")
+        problem = "the documents given as `data` would take its place. Give only one of the two"
+        raise config.error(problem, "train_files")
     return [sequences.sequence_source(documents, label, preparation.recipe.columns, hosts)]
 
 

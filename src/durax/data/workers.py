@@ -8,14 +8,14 @@ import re
 import socket
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
+from concurrent.futures import CancelledError, as_completed
 from typing import Any
 
-from durax import extras, storage
+from durax import background, extras, storage
 from durax.data.formats.streams import Advance
 from durax.data.shards import Shard, prepare_shard
 from durax.data.tokenizer import Tokenizer
-from durax.errors import InputError
+from durax.errors import InputError, RetryableError
 
 logger = logging.getLogger(__name__)
 Engine = Callable[[Sequence[Shard], Tokenizer], None]
@@ -40,10 +40,10 @@ def run_locally(shards: Sequence[Shard], tokenizer: Tokenizer) -> None:
             show(min(size, left))
             left -= min(size, left)
 
-        prepare_shard(shard, tokenizer, advance, cores // at_once)
+        _prepare(shard, tokenizer, advance, cores // at_once)
         show(left)
 
-    threads = ThreadPoolExecutor(at_once, "durax-prepare")
+    threads = background.Pool("prepare", at_once)
     with _progress(shards) as show:
         try:
             for done in as_completed([threads.submit(prepare, shard) for shard in shards]):
@@ -75,7 +75,8 @@ def ray_engine(address: str) -> Iterator[Engine]:
     import ray
 
     def run(shards: Sequence[Shard], tokenizer: Tokenizer) -> None:
-        with storage.retryable(f"prepare on Ray at {address or 'this machine'}"):
+        action = f"prepare on Ray at {address or 'this machine'}"
+        with storage.retryable(action, lambda error: isinstance(error, ray.exceptions.RayError)):
             if not ray.is_initialized():
                 _refuse_dead_address(address)
                 options: dict[str, Any] = {} if address else {"include_dashboard": False}
@@ -108,9 +109,19 @@ def _refuse_dead_address(address: str) -> None:
             raise InputError(f"ray_address={address}: nothing answers there ({error}).") from None
 
 
+def _prepare(shard: Shard, tokenizer: Tokenizer, advance: Advance, cores: int) -> None:
+    try:
+        prepare_shard(shard, tokenizer, advance, cores)
+    except RetryableError:
+        if not shard.prepared():  # else another writer was first, and has cleared this one's drafts
+            raise
+    if prepared := shard.prepared():
+        storage.remove_drafts(prepared.folder.location)
+
+
 def _prepare_on_worker(shard: Shard, tokenizer: Tokenizer) -> int:
     os.environ.setdefault("RAYON_NUM_THREADS", "1")  # Ray runs a task for each core
-    prepare_shard(shard, tokenizer, lambda size: None, cores=1)
+    _prepare(shard, tokenizer, lambda size: None, cores=1)
     return shard.size
 
 

@@ -5,6 +5,7 @@ import dataclasses
 import math
 import os
 import re
+import unicodedata
 
 from durax.config import Config
 from durax.config.config import absolute
@@ -44,18 +45,12 @@ def find_sources(
     outputs = (f"{config.run_dir}/", *stored)
     entries, has_weights = _parse(config, key)
     sources = [
-        FileSource(_short_name(pattern), weight, (_located(data, pattern),), reading, outputs)
+        FileSource(short_name(pattern), weight, (_located(data, pattern),), reading, outputs)
         for pattern, weight in entries
     ]
     if split == "train" and not has_weights:
         return [joined(sources[0].name, sources)]
-    names = [source.name for source in sources]
-    return [
-        dataclasses.replace(source, name=f"{source.name}_{at}")
-        if names.count(source.name) > 1
-        else source
-        for at, source in enumerate(sources)
-    ]
+    return list(sources)
 
 
 def joined(name: str, sources: list[FileSource]) -> FileSource:
@@ -110,7 +105,10 @@ def _weighted(entry: str) -> tuple[str, float | None]:
         return entry.strip(), None
 
 
-def _short_name(pattern: str) -> str:
-    """The last part of the path before any wildcard, in letters that every tracker accepts."""
+def short_name(pattern: str) -> str:
+    """The last part of the path before any wildcard, in the letters and digits of any alphabet."""
     fixed = re.split(r"[*?\[]", pattern.removeprefix(builtin.SCHEME))[0].rstrip("/-_.")
-    return re.sub(r"[^\w-]+", "_", os.path.basename(fixed).split(".")[0]) or "files"
+    stem = unicodedata.normalize("NFC", os.path.basename(fixed).split(".")[0])
+    # `\w` leaves out combining marks, such as Hindi's vowels.
+    marks = "".join(each for each in stem if unicodedata.category(each).startswith("M"))
+    return re.sub(rf"[^\w{marks}-]+", "_", stem) or "files"

@@ -7,14 +7,10 @@ lock, and one that is killed loses only the part that it was writing.
 import contextlib
 import dataclasses
 import json
-import os
-import tempfile
-import uuid
 from collections.abc import Iterator, Sequence
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
-from etils import epath
 
 from durax import storage
 from durax.data.store import document_index
@@ -75,11 +71,11 @@ class ShardFolder:
     def finished(self) -> list[Part] | None:
         """The shard's parts, if all are there."""
         parts = self._read("shard.json")
-        return parts if all(map(self._is_whole, range(len(parts or [])), parts or [])) else None
+        return parts if parts is not None and self._are_whole(dict(enumerate(parts))) else None
 
     def finished_part(self, number: int) -> Part | None:
         parts = self._read(f"{number}.json")
-        return parts[0] if parts and self._is_whole(number, parts[0]) else None
+        return parts[0] if parts and self._are_whole({number: parts[0]}) else None
 
     def commit_part(self, number: int, part: Part) -> None:
         if part.offset is None:
@@ -89,53 +85,25 @@ class ShardFolder:
 
     def commit(self, parts: list[Part]) -> None:
         self._write("shard.json", parts)
-        if not storage.is_remote(self.location):
-            for draft in epath.Path(self.location).glob("*.draft"):  # what killed writers left
-                draft.unlink(missing_ok=True)
 
     @contextlib.contextmanager
     def writing(self, target: str | None, sums: str) -> Iterator[ChecksumWriter]:
         """Write a file and its checksums; with no target, those of bytes that lie elsewhere."""
-        with self._stream(target) if target else contextlib.nullcontext() as stream:
-            sink = ChecksumWriter(stream)
-            yield sink
-        storage.write_atomically(sums, sink.sums())
-
-    @contextlib.contextmanager
-    def _stream(self, target: str) -> Iterator[IO[bytes]]:
-        """A stream, so that memory holds no more than a batch of a part."""
-        if storage.is_remote(target):
-            with tempfile.TemporaryFile() as stream:
-                yield stream
-                bucket, name = storage.open_bucket(target)
-                options = {"size": stream.tell(), "rewind": True, **storage.patiently()}
-                bucket.blob(name).upload_from_file(stream, **options)
-            return
-        os.makedirs(os.path.dirname(target), exist_ok=True)
-        draft = f"{self.location}/{uuid.uuid4().hex}.draft"
-        try:
-            with open(draft, "wb") as stream:
-                yield stream
-                stream.flush()
-                os.fsync(stream.fileno())
-            os.replace(draft, target)
-        except FileNotFoundError:
-            if not self.finished():  # else another writer has finished, and cleared the drafts
-                raise
-        finally:
-            epath.Path(draft).unlink(missing_ok=True)
+        with storage.writing(target) if target else contextlib.nullcontext() as stream:
+            writer = ChecksumWriter(stream)
+            yield writer
+        storage.write_atomically(sums, writer.sums())
 
     def _write(self, name: str, parts: list[Part]) -> None:
         record = {"version": STORE_VERSION, "parts": [dataclasses.asdict(part) for part in parts]}
         storage.write_atomically(f"{self.location}/{name}", json.dumps(record).encode())
 
     def _read(self, name: str) -> list[Part] | None:
-        path = storage.path(self.location) / name
-        with storage.retryable(f"read {path}"):
-            try:
-                record = json.loads(path.read_bytes())
-            except (FileNotFoundError, NotADirectoryError, ValueError):
-                return None
+        path = f"{self.location}/{name}"
+        try:
+            record = json.loads(storage.read_or_none(path) or b"")
+        except ValueError:  # missing, or cut off
+            return None
         if record["version"] > STORE_VERSION:
             raise InputError(
                 f"{path} has version {record['version']} of the token store, and this Durax reads "
@@ -143,18 +111,20 @@ class ShardFolder:
             )
         return [Part(**part) for part in record["parts"]]
 
-    def _is_whole(self, number: int, part: Part) -> bool:
+    def _are_whole(self, parts: dict[int, Part]) -> bool:
         """Scratch disks get purged file by file, and copies get cut off."""
-        if storage.is_remote(self.location):
-            return True
-        index, tokens = document_index.size(part.pairs), part.tokens * np.dtype(part.dtype).itemsize
-        sizes = {self.index(number): index}
-        if part.offset is None:
-            sizes[self.tokens(number)] = tokens
-        if part.has_checksums:
-            sizes[self.index_sums(number)] = size_of_sums(index)
-            sizes[self.token_sums(number)] = size_of_sums(tokens)
-        return all(os.path.exists(p) and os.path.getsize(p) == size for p, size in sizes.items())
+        sizes = {}
+        for number, part in parts.items():
+            index = document_index.size(part.pairs)
+            tokens = part.tokens * np.dtype(part.dtype).itemsize
+            sizes[self.index(number)] = index
+            if part.offset is None:
+                sizes[self.tokens(number)] = tokens
+            if part.has_checksums:
+                sizes[self.index_sums(number)] = size_of_sums(index)
+                sizes[self.token_sums(number)] = size_of_sums(tokens)
+        found = storage.sizes(self.location)
+        return sizes.items() <= {(f"{self.location}/{name}", found[name]) for name in found}
 
 
 def _zarr_metadata(part: Part) -> dict[str, Any]:

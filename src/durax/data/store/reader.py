@@ -1,19 +1,19 @@
-"""Reads the store with its checksums. It waits out an outage, and has damage mended."""
+"""Reads the store with its checksums. It waits out an outage, and has damage repaired."""
 
+import functools
 import logging
-import os
 import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from durax import storage
-from durax.data.outages import Outage
 from durax.data.store.checksums import BLOCK_BYTES, SUM_BYTES, is_intact
-from durax.data.store.ranges import Range, read_ranges
-from durax.errors import DuraxError, RetryableError
+from durax.errors import DuraxError
 
 logger = logging.getLogger(__name__)
 
+OUTAGE_SECONDS = 300.0
 # A file that has gone may be purged, or may come back with its mount.
 SECONDS_BEFORE_REBUILDING = 10.0
 
@@ -26,7 +26,7 @@ class Extent(NamedTuple):
     size: int
     sums: str | None
     # Writes it again, or raises a DuraxError that says why it can't.
-    mend: Callable[[], None]
+    repair: Callable[[], None]
     is_in_store: bool = True
 
 
@@ -39,54 +39,58 @@ class _Damaged(Exception):
 class StoreReader:
     def __init__(self, cache_dir: str) -> None:
         self._shards = f"{cache_dir}/shards"
-        self._mending = threading.RLock()  # mending one file may find another damaged
+        self._repairing = threading.RLock()  # repairing one file may find another damaged
         self._has_lost_files = False
 
     def read(
         self, extents: Sequence[Extent], starts: Sequence[int], sizes: Sequence[int]
     ) -> list[bytes]:
         """A range of each extent."""
-        outage, mended = Outage(), set[str]()
+        read = functools.partial(_read_checked, extents, starts, sizes)
+        with storage.retry_limit(OUTAGE_SECONDS):
+            try:
+                return read()
+            except _Damaged:
+                return self._recover(read)
+
+    def _recover(self, read: Callable[[], list[bytes]]) -> list[bytes]:
+        started, repaired = time.monotonic(), set[str]()
+
+        def may_come_back(error: Exception) -> bool:
+            if not (isinstance(error, _Damaged) and error.is_missing):
+                return False
+            if not (error.extent.is_in_store and storage.is_folder(self._shards)):
+                return True
+            waited = time.monotonic() - started
+            return not self._has_lost_files and waited < SECONDS_BEFORE_REBUILDING
+
         while True:
             try:
-                return _read_checked(extents, starts, sizes)
-            except RetryableError as error:
-                outage.wait(error)
-            except _Damaged as damage:
-                if damage.is_missing and self._may_come_back(damage.extent, outage):
-                    outage.wait(damage)
-                else:
-                    self._mend(lambda: _read_checked(extents, starts, sizes), mended)
+                return storage.retry("read the tokens", read, also=may_come_back)
+            except _Damaged:
+                self._repair(read, repaired)
 
-    def _may_come_back(self, extent: Extent, outage: Outage) -> bool:
-        is_mounted = storage.is_remote(self._shards) or os.path.isdir(self._shards)
-        if not (extent.is_in_store and is_mounted):
-            return True
-        return not self._has_lost_files and outage.seconds < SECONDS_BEFORE_REBUILDING
-
-    def _mend(self, read: Callable[[], object], mended: set[str]) -> None:
-        with self._mending:
+    def _repair(self, read: Callable[[], object], repaired: set[str]) -> None:
+        with self._repairing:
             try:
-                read()  # another thread may have mended it, or the fault lay in the transfer
-            except RetryableError:
-                return
+                read()  # another thread may have repaired it, or the fault lay in the transfer
             except _Damaged as damage:
-                if damage.extent.location in mended:
+                if damage.extent.location in repaired:
                     problem = f"{damage}, although it was just written again"
                     raise DuraxError(f"{problem}. Is its disk failing?") from None
                 logger.warning("%s. Preparing it again.", damage)
                 self._has_lost_files |= damage.is_missing
-                mended.add(damage.extent.location)
+                repaired.add(damage.extent.location)
                 try:
-                    damage.extent.mend()
+                    damage.extent.repair()
                 except DuraxError as error:
-                    raise type(error)(f"{damage}, and it can't be mended: {error}") from error
+                    raise type(error)(f"{damage}, and it can't be repaired: {error}") from error
 
 
 def _read_checked(
     extents: Sequence[Extent], starts: Sequence[int], sizes: Sequence[int]
 ) -> list[bytes]:
-    ranges: list[Range] = []
+    ranges: list[storage.Range] = []
     for extent, start, size in zip(extents, starts, sizes, strict=True):
         if extent.sums:
             first, stop = start // BLOCK_BYTES, -(-(start + size) // BLOCK_BYTES)
@@ -94,7 +98,7 @@ def _read_checked(
             size = min(stop * BLOCK_BYTES, extent.size) - start
             ranges.append((extent.sums, first * SUM_BYTES, (stop - first + 1) * SUM_BYTES))
         ranges.append((extent.location, extent.offset + start, size))
-    answers = zip(ranges, read_ranges(ranges), strict=True)
+    answers = zip(ranges, storage.read_ranges(ranges), strict=True)
 
     def take(extent: Extent) -> bytes:
         (location, _, size), content = next(answers)

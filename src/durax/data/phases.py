@@ -1,0 +1,107 @@
+"""The sources of all of a run's phases: each prepared once, named once, and laid out in rows."""
+
+import collections
+import itertools
+import os
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from durax.config.phases import Phase
+from durax.data.corpus import Corpus
+from durax.data.files import Split
+from durax.data.hosts import ALONE, Hosts
+from durax.data.packing import StoredLayout, prepare_layouts
+from durax.data.preparation import prepare_split
+from durax.data.rows import Rows
+from durax.data.sources.patterns import short_name
+from durax.data.sources.source import FileSource
+from durax.data.tokenizer import Tokenizer
+from durax.data.workers import Engine, run_locally
+
+
+def prepare_phases(
+    phases: Sequence[Phase],
+    split: Split,
+    tokenizer: Tokenizer,
+    hosts: Hosts = ALONE,
+    engine: Engine = run_locally,
+    documents: Any = None,
+    recheck: bool = False,
+) -> list[list[Rows]]:
+    """For each phase, the rows of each of its sources. The arguments are `prepare_split`'s."""
+    mixtures: dict[str, list[Corpus]] = {}
+    for phase in phases:
+        if phase.config.train_files not in mixtures:
+            with phase.blamed():
+                mixtures[phase.config.train_files] = prepare_split(
+                    phase.config, split, tokenizer, hosts, engine, documents, recheck
+                )
+    name_sources(mixtures.values())
+
+    keys = [(phase.config.train_files, phase.config.max_target_length) for phase in phases]
+    lengths = collections.defaultdict[str, set[int]](set)
+    for files, length in keys:
+        for corpus in mixtures[files]:
+            lengths[corpus.identity()["digest"]].add(length)
+
+    def rows_of(corpus: Corpus, length: int) -> Rows:
+        packing = phases[0].config.packing
+        if not (packing and corpus.total("conversations")):
+            return Rows(corpus, length, packing)
+        # Training goes on in one layout at every length. An evaluation reads its rows afresh.
+        own = lengths[corpus.identity()["digest"]] if split == "train" else {length}
+        return Rows(corpus, length, packing, row_lengths=tuple(sorted(own)))
+
+    rows = {
+        (files, length): [rows_of(corpus, length) for corpus in mixtures[files]]
+        for files, length in dict.fromkeys(keys)
+    }
+    layouts = [each.layout for mixture in rows.values() for each in mixture]
+    if stored := [layout for layout in layouts if isinstance(layout, StoredLayout)]:
+        prepare_layouts(stored, hosts, split)
+    return [rows[key] for key in keys]
+
+
+def name_sources(mixtures: Iterable[list[Corpus]]) -> None:
+    """Give each source a name of its own, which it keeps in all these mixtures.
+
+    Sources that would share a name take in their folders: `web/train.txt` becomes `web_train`. A
+    later mixture never changes a name, so neither does a phase that is appended to a run.
+    """
+    by_content = collections.defaultdict[str, list[Corpus]](list)
+    wanted = collections.Counter[str]()
+    taken: set[str] = set()
+    for corpora in mixtures:
+        new: list[Corpus] = []
+        reused: set[str] = set()  # a mixture may hold the same content twice
+        for corpus in corpora:
+            alike = by_content[corpus.identity()["digest"]]
+            earlier = [other for other in alike if other.source.name not in reused]
+            same_files = [other for other in earlier if _pattern(other) == _pattern(corpus)]
+            if earlier:
+                corpus.rename((same_files or earlier)[0].source.name)
+                reused.add(corpus.source.name)
+            elif corpus.source.name:  # the whole of the held-out files has none
+                new.append(corpus)
+        choices = [_possible_names(corpus) for corpus in new]
+        wanted.update(name for names in choices for name in names)
+        for corpus, names in zip(new, choices, strict=True):
+            own = (name for name in names if wanted[name] == 1)
+            numbered = (f"{names[0]}_{number}" for number in itertools.count())
+            corpus.rename(next(n for n in itertools.chain(own, numbered) if n not in taken))
+            taken.add(corpus.source.name)
+            by_content[corpus.identity()["digest"]].append(corpus)
+
+
+def _possible_names(corpus: Corpus) -> list[str]:
+    """Its own name, and then that name after ever more of its folders."""
+    names = [corpus.source.name]
+    fixed = re.split(r"[*?\[]", _pattern(corpus))[0].rstrip("/-_.")
+    for folder in filter(None, reversed(os.path.dirname(fixed).split("/"))):
+        names.append(f"{short_name(folder.replace('.', '_'))}_{names[-1]}")
+    return names
+
+
+def _pattern(corpus: Corpus) -> str:
+    return corpus.source.patterns[0] if isinstance(corpus.source, FileSource) else ""
