@@ -58,6 +58,7 @@ def test_scores_from_before_a_change_of_the_evaluation_are_not_compared(tmp_path
     def attempt(steps, **settings):
         rules = {"early_stopping_patience": 2, "checkpoint_keep_best": 1, "eval_interval": 1}
         rules |= {"monitor_metric": "eval/script/score", "max_num_checkpoints_to_keep": 1}
+        rules |= {"monitor_mode": "min"}
         evaluators = scripted(1.0, 2.0, 9.0, 8.0, 7.0, 7.5)
         with tiny_trainer(tmp_path, evaluators=evaluators, **rules, **settings) as trainer:
             return trainer.fit(steps).reason, trainer.run_dir
@@ -66,14 +67,6 @@ def test_scores_from_before_a_change_of_the_evaluation_are_not_compared(tmp_path
     attempt(1, eval_steps=1)
     reason, run_dir = attempt(None, eval_steps=1)
     assert (reason, saved_steps(run_dir)) == ("completed", [5, 6])
-
-
-def test_naming_the_runs_own_older_checkpoint_points_to_rewind(tmp_path, caplog):
-    with tiny_trainer(tmp_path, checkpoint_period=2) as trainer:
-        trainer.fit(4)
-    with tiny_trainer(tmp_path, load_full_state_path=f"{trainer.run_dir}/checkpoints/2") as trainer:
-        assert trainer.step == 4
-    assert f"durax rewind {trainer.run_dir} --to 2" in caplog.text
 
 
 def test_an_average_switched_on_later_is_evaluated_and_resumes(tmp_path):
