@@ -1,7 +1,9 @@
 """What the kernels become on hardware that isn't here."""
 
 import json
+import math
 import os
+import re
 import subprocess
 
 import jax
@@ -44,6 +46,19 @@ def test_products_lower_with_8_bit_operands(device, kernel, quantization, call, 
     assert are_8_bit("stablehlo.dot_general") == [quantization == "fp8", True, True]
 
 
+def test_only_fp8_s_forward_product_may_accumulate_fast(like_an_accelerator):
+    def precisions(function):
+        arrays = [jax.ShapeDtypeStruct(s, jnp.bfloat16) for s in ((512, 64), (64, 128))]
+        lines = jax.jit(function).lower(*arrays).as_text().splitlines()
+        return ["HIGHEST" in line for line in lines if "stablehlo.dot_general" in line]
+
+    def total(x, kernel):
+        return matmul(x, kernel, 1, "fp8").sum()
+
+    assert precisions(total) == [False]
+    assert precisions(jax.grad(total, (0, 1))) == [True, True]
+
+
 COMPILE = """
 import json, re, sys
 from durax.config import load_config
@@ -57,6 +72,10 @@ text = compiled.as_text()
 print(json.dumps({
     "temporary": compiled.memory_analysis().temp_size_in_bytes,
     "layer_products": re.findall('target="(__cublas.*?)".*_run_layer', text),
+    "fp8_precisions": re.findall(r'op_name="(.*?)".*operand_precision":\\["(\\w+)', "\\n".join(
+        line for line in text.splitlines() if "matmul$f8" in line
+    )),
+    "collectives": re.findall(r" = (.*?) (all-gather|all-reduce|reduce-scatter)[-\\w]*\\(", text),
 }))
 """
 MODEL = {
@@ -75,19 +94,36 @@ def compiled_for_h100(**settings):
         pytest.skip("set DURAX_GPU_PYTHON to a Python with the gpu extra")
     command = [python, "-c", COMPILE, json.dumps(MODEL | settings)]
     return json.loads(
-        subprocess.check_output(command, cwd=ROOT, env=os.environ | {"XLA_FLAGS": ""})
+        subprocess.check_output(
+            command, cwd=ROOT, env=os.environ | {"XLA_FLAGS": "", "PYTHONPATH": str(ROOT / "src")}
+        )
     )
 
 
 @pytest.mark.slow
 def test_every_product_of_a_sharded_layer_reaches_cublas_as_fp8():
     settings = {"compile_topology": "h100-80gb-4", "ici_tensor_parallelism": 2}
-    products = compiled_for_h100(quantization="fp8", remat_policy="none", **settings)[
-        "layer_products"
-    ]
+    program = compiled_for_h100(quantization="fp8", remat_policy="none", **settings)
+    products = program["layer_products"]
     assert set(products) == {"__cublas$lt$matmul$f8"}
     # Four matrices, each with its product and two gradients. The compiler may copy a loop's body.
     assert len(products) % 12 == 0
+    # cuBLAS accumulates fast, in fewer bits, at the default precision alone.
+    precisions = {("transpose(" in name, each) for name, each in program["fp8_precisions"]}
+    assert precisions == {(False, "DEFAULT"), (True, "HIGHEST")}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("grad_dtype", "summed_in"), [("float32", "f32"), ("bfloat16", "bf16")])
+def test_gpus_gather_the_layers_in_16_bits_and_sum_them_in_grad_dtype(grad_dtype, summed_in):
+    settings = {"compile_topology": "h100-80gb-4", "num_experts": 4, "vocab_size": 300}
+    types = {"all-gather": set(), "sum": set()}
+    for shapes, kind in compiled_for_h100(grad_dtype=grad_dtype, **settings)["collectives"]:
+        for dtype, sizes in re.findall(r"(\w+)\[([\d,]+)\]", shapes):
+            sizes = [int(size) for size in sizes.split(",")]
+            if 300 not in sizes and math.prod(sizes) > 50_000:  # no table, router or norm
+                types[kind if kind == "all-gather" else "sum"].add(dtype)
+    assert types == {"all-gather": {"bf16"}, "sum": {summed_in}}
 
 
 @pytest.mark.slow

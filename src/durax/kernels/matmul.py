@@ -9,21 +9,36 @@ import jax.numpy as jnp
 
 from durax.kernels import platforms
 from durax.kernels.quantization import FP8_GRADIENT, TYPES, Quantized, quantize, sum_type
+from durax.parallel.sharding import mesh_axes
 
 # The axes that a product sums over, in its left and in its right operand.
 Contraction = tuple[tuple[int, ...], tuple[int, ...]]
 
 
-def matmul(x: jax.Array, kernel: jax.Array, input_axes: int, quantization: str = "") -> jax.Array:
+def matmul(
+    x: jax.Array,
+    kernel: jax.Array,
+    input_axes: int,
+    quantization: str = "",
+    grad_dtype: Any = jnp.float32,
+) -> jax.Array:
     """Contract the last axes of `x` with the first of `kernel`, giving the type of `x`."""
-    kernel = kernel.astype(x.dtype)
-    if quantization:
-        return {"fp8": _fp8, "int8": _int8}[quantization](x, kernel, input_axes)
+    # Devices that split the tokens add up the kernel's gradient in the type of the product that
+    # gives it. A cast to float32 afterwards would come too late.
+    sums_in_float32 = grad_dtype == jnp.float32 and mesh_axes("batch", "length")
+    kernel = kernel.astype(jnp.float32 if sums_in_float32 else x.dtype)
+    if quantization or kernel.dtype != x.dtype:
+        return _mixed(x, kernel, input_axes, quantization, kernel.dtype)
     if not platforms.tunes_for_cpu() or jax.sharding.get_abstract_mesh().size > 1:
         return jnp.tensordot(x, kernel, input_axes)
     inputs = math.prod(kernel.shape[:input_axes])
     y = _on_lone_cpu(x.reshape(-1, inputs), kernel.reshape(inputs, -1))
     return y.reshape(*x.shape[:-input_axes], *kernel.shape[input_axes:])
+
+
+def add_bias(y: jax.Array, bias: jax.Array) -> jax.Array:
+    """The bias is broadcast before it is rounded, so that its gradient is a float32 sum."""
+    return y + jnp.broadcast_to(jnp.float32(bias), y.shape).astype(y.dtype)
 
 
 @jax.custom_vjp
@@ -42,6 +57,49 @@ def _on_lone_cpu_backward(operands: tuple[jax.Array, jax.Array], d_y: jax.Array)
 _on_lone_cpu.defvjp(lambda x, kernel: (x @ kernel, (x, kernel)), _on_lone_cpu_backward)
 
 
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3, 4))
+def _mixed(
+    x: jax.Array, kernel: jax.Array, input_axes: int, quantization: str, kernel_type: Any
+) -> jax.Array:
+    """Multiplies in 8 bits or in the type of `x`. The kernel's gradient has the kernel's type."""
+    return _forward(x, kernel, input_axes, quantization, kernel_type)[0]
+
+
+def _forward(
+    x: jax.Array, kernel: jax.Array, input_axes: int, quantization: str, kernel_type: Any
+) -> Any:
+    kernel = kernel.astype(x.dtype)
+    axes = _contractions(x, kernel, input_axes)[0]
+    if quantization == "fp8":
+        # With one scale for a whole array, each operand is rounded once for all three products.
+        rounded = quantize(x, TYPES["fp8"]), quantize(kernel, TYPES["fp8"])
+        return _scaled_product(*rounded, axes, x.dtype), rounded
+    product = _int8_product if quantization else jnp.tensordot
+    return product(x, kernel, axes), (x, kernel)
+
+
+def _backward(
+    input_axes: int, quantization: str, kernel_type: Any, operands: Any, d_y: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    x, kernel = operands
+    if quantization == "fp8":
+        _, for_x, for_kernel = _contractions(x.values, kernel.values, input_axes)
+        gradient = quantize(d_y, FP8_GRADIENT)
+        # At the default precision cuBLAS accumulates fp8 in fewer bits, which loses small terms.
+        return (
+            _scaled_product(gradient, kernel, for_x, d_y.dtype, precision="highest"),
+            _scaled_product(x, gradient, for_kernel, kernel_type, precision="highest"),
+        )
+    _, for_x, for_kernel = _contractions(x, kernel, input_axes)
+    product = _int8_product if quantization else jnp.tensordot
+    # The kernel's gradient is never int8: it sums over tokens, whose gradients differ too much.
+    d_kernel = jnp.tensordot(x, d_y, for_kernel, preferred_element_type=kernel_type)
+    return product(d_y, kernel, for_x), d_kernel
+
+
+_mixed.defvjp(_forward, _backward)
+
+
 def _contractions(x: jax.Array, kernel: jax.Array, input_axes: int) -> list[Contraction]:
     """Those of `y = x·kernel`, of `d_x = d_y·kernel`, and of `d_kernel = x·d_y`."""
     token_axes, output_axes = x.ndim - input_axes, kernel.ndim - input_axes
@@ -53,54 +111,17 @@ def _contractions(x: jax.Array, kernel: jax.Array, input_axes: int) -> list[Cont
     return [(tuple(left), tuple(right)) for left, right in pairs]
 
 
-def _product(left: Quantized, right: Quantized, axes: Contraction, dtype: Any) -> jax.Array:
+def _int8_product(left: jax.Array, right: jax.Array, axes: Contraction) -> jax.Array:
+    """Integers have little range, so each row and each column of a product has its own scale."""
+    rounded = quantize(left, jnp.int8, axes[0]), quantize(right, jnp.int8, axes[1])
+    return _scaled_product(*rounded, axes, left.dtype)
+
+
+def _scaled_product(
+    left: Quantized, right: Quantized, axes: Contraction, dtype: Any, precision: str | None = None
+) -> jax.Array:
     unscaled = jax.lax.dot_general(
-        left.values,
-        right.values,
-        (axes, ((), ())),
-        preferred_element_type=sum_type(left.values, dtype),
+        left.values, right.values, (axes, ((), ())), precision, sum_type(left.values, dtype)
     )
     scale = left.scale.reshape(left.scale.shape + (1,) * right.scale.ndim) * right.scale
     return (unscaled * scale).astype(dtype)
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
-def _fp8(x: jax.Array, kernel: jax.Array, input_axes: int) -> jax.Array:
-    """With one scale for a whole array, each operand is rounded once for all three products."""
-    return _fp8_forward(x, kernel, input_axes)[0]
-
-
-def _fp8_forward(x: jax.Array, kernel: jax.Array, input_axes: int) -> Any:
-    rounded = quantize(x, TYPES["fp8"]), quantize(kernel, TYPES["fp8"])
-    return _product(*rounded, _contractions(x, kernel, input_axes)[0], x.dtype), rounded
-
-
-def _fp8_backward(input_axes: int, rounded: tuple[Quantized, Quantized], d_y: jax.Array) -> Any:
-    x, kernel = rounded
-    _, for_x, for_kernel = _contractions(x.values, kernel.values, input_axes)
-    gradient, dtype = quantize(d_y, FP8_GRADIENT), d_y.dtype
-    return _product(gradient, kernel, for_x, dtype), _product(x, gradient, for_kernel, dtype)
-
-
-_fp8.defvjp(_fp8_forward, _fp8_backward)
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
-def _int8(x: jax.Array, kernel: jax.Array, input_axes: int) -> jax.Array:
-    """Integers have little range, so each row and each column of a product has its own scale."""
-    return _int8_product(x, kernel, _contractions(x, kernel, input_axes)[0])
-
-
-def _int8_product(left: jax.Array, right: jax.Array, axes: Contraction) -> jax.Array:
-    rounded = quantize(left, jnp.int8, axes[0]), quantize(right, jnp.int8, axes[1])
-    return _product(*rounded, axes, left.dtype)
-
-
-def _int8_backward(input_axes: int, operands: tuple[jax.Array, jax.Array], d_y: jax.Array) -> Any:
-    x, kernel = operands
-    _, for_x, for_kernel = _contractions(x, kernel, input_axes)
-    # The weights' gradient isn't rounded: it sums over tokens, whose gradients differ too much.
-    return _int8_product(d_y, kernel, for_x), jnp.tensordot(x, d_y, for_kernel)
-
-
-_int8.defvjp(lambda x, kernel, axes: (_int8(x, kernel, axes), (x, kernel)), _int8_backward)

@@ -37,8 +37,8 @@ class Attention(nnx.Module):
     def __call__(
         self, x: jax.Array, context: Context, kind: LayerKind, cache: LayerCache | None
     ) -> tuple[jax.Array, LayerCache | None]:
-        config, quantization = self.config, context.execution.quantization
-        qkv = constrain(self.qkv(x, quantization), "batch", "length", "heads")
+        config, execution = self.config, context.execution
+        qkv = constrain(self.qkv(x, execution), "batch", "length", "heads")
         qkv = checkpoint_name(qkv, "qkv_proj")
         parts = jnp.split(qkv, [qkv.shape[3] - 2, qkv.shape[3] - 1], axis=3)
         query, key, value = (jax.lax.collapse(part, 2, 4).swapaxes(1, 2) for part in parts)
@@ -59,7 +59,7 @@ class Attention(nnx.Module):
         y = attend(query, key, value, self.sinks, config, context, kind)
         if gate is not None:
             y *= jax.nn.sigmoid(gate)
-        return self.out(y.swapaxes(1, 2), quantization), cache
+        return self.out(y.swapaxes(1, 2), execution), cache
 
     def _normalized(self, x: jax.Array, norm: Norm) -> jax.Array:
         if not self.config.qk_norm_across_heads:

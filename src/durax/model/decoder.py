@@ -21,7 +21,6 @@ from durax.model.layers import dropout, new_norm
 from durax.model.multi_token import Predictor, depth_names, looking_ahead
 from durax.model.rope import rotation
 from durax.model.stack import Stacks, run_layers
-from durax.parallel.sharding import constrain
 
 Cache = dict[str, LayerCache]  # by group, with its layers stacked on axis 0
 
@@ -60,7 +59,7 @@ class Decoder(nnx.Module):
     ) -> tuple[jax.Array, Statistics, Cache]:
         """The last states, `[batch, length, embed]`; statistics by layer; the longer cache."""
         config, groups = self.config, layer_groups(self.config)
-        x = self._embedded(context.tokens, context.positions, context.execution)
+        x = self.embedding(context.tokens, context.positions, context.execution)
         x = dropout(x, config.dropout_rate, context.dropout_keys, 0)
 
         outputs: Stacks = {}
@@ -82,17 +81,13 @@ class Decoder(nnx.Module):
         """For each depth of multi-token prediction: its states, its targets, its statistics."""
         for depth, predictor in enumerate(self.predictors, 1):
             ahead = looking_ahead(batch, depth)
-            embedded = self._embedded(ahead.inputs, ahead.positions, context.execution)
+            embedded = self.embedding(ahead.inputs, ahead.positions, context.execution)
             # What lies past a document's end comes last in it, so no place that counts sees it.
             counted = dataclasses.replace(context, is_token=ahead.segment_ids != 0)
             number = jnp.array(self.config.num_layers + depth - 1)
             predict = context.execution.with_remat(_run_predictor)
             state, statistics = predict(state, predictor, embedded, counted, number)
             yield state, ahead, statistics
-
-    def _embedded(self, tokens: jax.Array, positions: jax.Array, execution: Execution) -> jax.Array:
-        x = self.embedding(tokens, positions).astype(execution.dtype)
-        return constrain(x, "batch", "length")
 
     def with_head(self, state: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The two factors of the logits: `[batch, length, embed]` and `[vocab, embed]`."""

@@ -48,11 +48,13 @@ class DeltaNet(nnx.Module):
     def __call__(
         self, x: jax.Array, context: Context, kind: LayerKind, cache: LayerCache | None
     ) -> tuple[jax.Array, LayerCache | None]:
-        quantization = context.execution.quantization
-        projected = constrain(self.qkv(x, quantization), "batch", "length", "heads")
+        execution = context.execution
+        projected = constrain(self.qkv(x, execution), "batch", "length", "heads")
         qkv, gate = jnp.split(checkpoint_name(projected, "qkv_proj"), [sum(self.widths)], axis=-1)
         # Small, and summed over many tokens, so never quantized.
-        controls = constrain(self.controls(x, quantization=""), "batch", "length", "heads")
+        controls = constrain(
+            self.controls(x, execution, quantize=False), "batch", "length", "heads"
+        )
         strength, step = (jax.lax.collapse(c, 2) for c in jnp.split(jnp.float32(controls), 2, -1))
         rate = jnp.exp(jnp.float32(self.log_decay_rate[...]))
         log_decay = -rate * jax.nn.softplus(step + self.step_bias[...])
@@ -62,11 +64,11 @@ class DeltaNet(nnx.Module):
         y, after = self._on_whole_rows()(self._taps_by_head(), *arrays, before)
         y = constrain(y, "batch", "length", "heads")
         y = self.norm(y) * jax.nn.silu(gate.reshape(y.shape))
-        return self.out(y, quantization), None if cache is None else after
+        return self.out(y, execution), None if cache is None else after
 
     def _taps_by_head(self) -> jax.Array:  # [heads, channels of one, taps]
         """The parameter holds the channels of all queries, then of all keys, then of all values."""
-        heads, taps = self.config.gdn_num_key_heads, self.convolution[...]
+        heads, taps = self.config.gdn_num_key_heads, jnp.float32(self.convolution[...])
         parts = jnp.split(taps, heads * np.cumsum(self.widths[:-1]))
         return jnp.concatenate([part.reshape(heads, -1, part.shape[-1]) for part in parts], axis=1)
 
@@ -105,7 +107,7 @@ def _mix(
 ) -> tuple[jax.Array, LayerCache]:  # [batch, length, value heads, value_dim]
     recent, state = cache
     inputs = jnp.concatenate([recent, qkv], axis=1)
-    mixed = jax.nn.silu(_convolve(jnp.float32(inputs), jnp.float32(taps), segment_ids))
+    mixed = jax.nn.silu(_convolve(jnp.float32(inputs), taps, segment_ids))
 
     key_dim, group = config.gdn_key_head_dim, log_decay.shape[-1] // qkv.shape[2]
     query, key, value = jnp.split(mixed, [key_dim, 2 * key_dim], axis=-1)

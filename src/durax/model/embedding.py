@@ -3,13 +3,15 @@
 import math
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from durax.config import ModelConfig
 from durax.kernels.rows import take_rows
 from durax.model.draws import HashRng
+from durax.model.execution import Execution
 from durax.model.layers import Layout, random_normal
-from durax.parallel.sharding import constrain, mesh_axes, on_each_shard, shard_count, spec
+from durax.parallel.sharding import constrain, gathered, mesh_axes, on_each_shard, shard_count, spec
 
 
 def _base_width(config: ModelConfig) -> int:
@@ -38,10 +40,13 @@ class Embedding(nnx.Module):
         rows = config.trainable_position_size
         self.positions = _table(config, "positions", rows, deviation, draws) if rows > 0 else None
 
-    def __call__(self, tokens: jax.Array, positions: jax.Array) -> jax.Array:
+    def __call__(self, tokens: jax.Array, positions: jax.Array, execution: Execution) -> jax.Array:
         table = self.tokens[...]
-        x = _look_up(table, "vocab" if _splits_evenly(table) else None, tokens) * self.factor
-        return x if self.positions is None else x + _look_up(self.positions[...], None, positions)
+        rows_name = "vocab" if _splits_evenly(table) else None
+        x = _look_up(table, rows_name, tokens, execution) * self.factor
+        if self.positions is not None:
+            x += _look_up(self.positions[...], None, positions, execution)
+        return constrain(x.astype(execution.dtype), "batch", "length")
 
 
 class Head(nnx.Module):
@@ -72,11 +77,15 @@ def _splits_evenly(table: jax.Array) -> bool:
     return len(table) % shard_count("vocab") == 0
 
 
-def _look_up(table: jax.Array, rows_name: str | None, ids: jax.Array) -> jax.Array:
+def _look_up(
+    table: jax.Array, rows_name: str | None, ids: jax.Array, execution: Execution
+) -> jax.Array:
     """`table[ids]`, split by hand: on mixed meshes XLA replicates it, or aborts on its gradient."""
     axes = mesh_axes(rows_name)
+    table = gathered(table, table.dtype, execution.grad_dtype, rows_name, "embed")
 
     def take(piece: jax.Array, ids: jax.Array) -> jax.Array:
+        piece = jnp.float32(piece)  # a frequent token's gradient is a long sum
         if not axes:
             return take_rows(piece, ids)
         return jax.lax.psum(take_rows(piece, ids - jax.lax.axis_index(axes) * len(piece)), axes)

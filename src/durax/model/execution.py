@@ -32,6 +32,7 @@ _GPU_OPTIONS = {"xla_gpu_deterministic_ops": True}
 class Execution:
     platform: str
     dtype: Any
+    grad_dtype: Any
     attention: str
     grouped_matmul: str
     quantization: str
@@ -69,6 +70,7 @@ class Execution:
         execution = cls(
             platform=device.platform,
             dtype=dtype,
+            grad_dtype=jnp.dtype(asked.grad_dtype),
             attention=attention,
             grouped_matmul=grouped,
             quantization=asked.quantization,

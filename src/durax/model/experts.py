@@ -10,7 +10,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from durax.config import ModelConfig
 from durax.kernels.grouped_matmul import grouped_matmul
-from durax.kernels.rows import take_rows
+from durax.kernels.matmul import matmul
 from durax.model.context import Context, Statistics
 from durax.model.draws import HashRng
 from durax.model.execution import Execution
@@ -18,7 +18,7 @@ from durax.model.expert_parallel import visit_split_experts
 from durax.model.layers import Layout, Linear, activate
 from durax.model.mlp import Mlp
 from durax.model.routing import Routes, route
-from durax.parallel.sharding import constrain, mesh_axes, on_each_shard, spec
+from durax.parallel.sharding import constrain, gathered, mesh_axes, on_each_shard, spec, spec_in_use
 
 
 class _Matrices(NamedTuple):
@@ -52,28 +52,33 @@ class Experts(nnx.Module):
         self, x: jax.Array, context: Context, layer: jax.Array
     ) -> tuple[jax.Array, Statistics]:
         # A small error in the logits picks another expert, so they stay in float32.
-        logits = constrain(self.router(x.astype(jnp.float32), quantization=""), "batch", "length")
+        logits = self.router(x.astype(jnp.float32), context.execution, quantize=False)
+        logits = constrain(logits, "batch", "length")
         bias = None if self.routing_bias is None else self.routing_bias[...]
         routes = route(self.config, logits, bias, context, layer)
         y = self._routed(x, routes, context.execution)
         if self.shared:
             shared, _ = self.shared(x, context, layer)
             if self.shared_gate:
-                shared *= jax.nn.sigmoid(self.shared_gate(x, quantization=""))
+                shared *= jax.nn.sigmoid(self.shared_gate(x, context.execution, quantize=False))
             y += shared
         return y, routes.statistics
 
     def _routed(self, x: jax.Array, routes: Routes, execution: Execution) -> jax.Array:
-        up_bias = None if self.up.bias is None else self.up.bias[...]
-        matrices = _Matrices(self.up.kernel[...], up_bias, self.down.kernel[...])
-        matrices, weights = jax.tree.map(lambda a: a.astype(x.dtype), (matrices, routes.weights))
+        def gather(param: Any) -> jax.Array:
+            return gathered(param[...], x.dtype, execution.grad_dtype, *param.role.axes)
+
+        params = self.up.kernel, self.up.bias, self.down.kernel
+        matrices = _Matrices(*(None if p is None else gather(p) for p in params))
         matrix_specs = _Matrices(
-            spec("experts", None, None, "mlp"), spec("experts", None, "mlp"), spec("experts", "mlp")
+            *(None if p is None else spec_in_use(*p.role.axes) for p in params)
         )
+        weights = routes.weights.astype(x.dtype)
         run_experts = functools.partial(_run_experts, self.config, execution)
         expert_axes, mlp_axes = mesh_axes("experts"), mesh_axes("mlp")
 
         def visit(matrices: _Matrices, x: jax.Array, choices: Any, weights: Any) -> jax.Array:
+            matrices = jax.tree.map(lambda matrix: matrix.astype(x.dtype), matrices)
             if expert_axes:
                 y = visit_split_experts(run_experts, matrices, x, choices, weights, expert_axes)
             else:
@@ -85,7 +90,8 @@ class Experts(nnx.Module):
         y = visit(matrices, x, routes.choices, weights)
         if self.down.bias is not None:
             chosen = jax.nn.one_hot(routes.choices, self.config.num_experts, dtype=x.dtype)
-            y += (chosen * weights[..., None]).sum(2) @ self.down.bias[...].astype(x.dtype)
+            shares = (chosen * weights[..., None]).sum(2)
+            y += matmul(shares, self.down.bias[...], 1, grad_dtype=execution.grad_dtype)
         return y
 
 
@@ -102,8 +108,9 @@ def _run_experts(
     fused = checkpoint_name(fused, "mlpwi").reshape(len(rows), *matrices.up.shape[2:])
     if matrices.up_bias is not None:
         expert_of_row = (jnp.arange(len(rows))[:, None] >= jnp.cumsum(sizes)).sum(1)
-        biases = take_rows(jax.lax.collapse(matrices.up_bias, 1), expert_of_row)
-        fused += biases.reshape(fused.shape)
+        # As a product, whose gradient sums an expert's rows in float32. A scatter would not.
+        is_own = jax.nn.one_hot(expert_of_row, len(sizes), dtype=rows.dtype)
+        fused += jnp.tensordot(is_own, matrices.up_bias, 1)
     hidden = activate(fused, config.mlp_activations, config.mlp_activations_limit)
     if weights is not None:
         # Weighted before the last product, which the backward pass then needn't repeat.

@@ -60,16 +60,14 @@ class LatentAttention(nnx.Module):
     def __call__(
         self, x: jax.Array, context: Context, kind: LayerKind, cache: LayerCache | None
     ) -> tuple[jax.Array, LayerCache | None]:
-        config, quantization = self.config, context.execution.quantization
+        config, execution = self.config, context.execution
         plain_width, rank = config.qk_nope_head_dim, config.kv_lora_rank
 
         def to_latent(matrix: Linear) -> jax.Array:
-            return checkpoint_name(
-                constrain(matrix(x, quantization), "batch", "length"), "qkv_proj"
-            )
+            return checkpoint_name(constrain(matrix(x, execution), "batch", "length"), "qkv_proj")
 
         def to_heads(matrix: Linear, source: jax.Array) -> jax.Array:
-            heads = constrain(matrix(source, quantization), "batch", "length", "heads")
+            heads = constrain(matrix(source, execution), "batch", "length", "heads")
             return checkpoint_name(heads, "qkv_proj").swapaxes(1, 2)
 
         def rotated(part: jax.Array) -> jax.Array:
@@ -99,7 +97,7 @@ class LatentAttention(nnx.Module):
             y, cache = jnp.einsum("bhlr,rhd->bhld", y, to_value), (key,)
         if self.gate:
             y *= jax.nn.sigmoid(to_heads(self.gate, x))
-        return self.out(y.swapaxes(1, 2), quantization), cache
+        return self.out(y.swapaxes(1, 2), execution), cache
 
     def _score_scale(self, kind: LayerKind) -> float:
         config = self.config

@@ -11,8 +11,9 @@ from flax import nnx
 from jax.typing import ArrayLike
 
 from durax.config import ModelConfig
-from durax.kernels.matmul import matmul
+from durax.kernels.matmul import add_bias, matmul
 from durax.model.draws import HashRng
+from durax.model.execution import Execution
 
 Axes = Mapping[str, int]
 
@@ -81,9 +82,10 @@ class Linear(nnx.Module):
         self.kernel = random_normal(draws, axes, deviation, layout)
         self.bias = vector({**copies, **outputs}) if bias else None
 
-    def __call__(self, x: jax.Array, quantization: str) -> jax.Array:
-        y = matmul(x, self.kernel[...], self.input_axes, quantization)
-        return y if self.bias is None else y + self.bias[...].astype(y.dtype)
+    def __call__(self, x: jax.Array, execution: Execution, quantize: bool = True) -> jax.Array:
+        quantization = execution.quantization if quantize else ""
+        y = matmul(x, self.kernel[...], self.input_axes, quantization, execution.grad_dtype)
+        return y if self.bias is None else add_bias(y, self.bias[...])
 
 
 class Norm(nnx.Module):

@@ -22,7 +22,7 @@ class Mlp(nnx.Module):
     def __call__(
         self, x: jax.Array, context: Context, layer: jax.Array
     ) -> tuple[jax.Array, Statistics]:
-        quantization = context.execution.quantization
-        fused = constrain(self.up(x, quantization), "batch", "length", None, "mlp")
+        execution = context.execution
+        fused = constrain(self.up(x, execution), "batch", "length", None, "mlp")
         hidden = activate(checkpoint_name(fused, "mlpwi"), self.activations, self.limit)
-        return self.down(hidden, quantization), {}
+        return self.down(hidden, execution), {}

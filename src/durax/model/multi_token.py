@@ -42,6 +42,6 @@ class Predictor(nnx.Module):
         self, state: jax.Array, embedded: jax.Array, context: Context, number: jax.Array
     ) -> tuple[jax.Array, Statistics]:
         joined = jnp.concatenate([self.embedding_norm(embedded), self.state_norm(state)], axis=-1)
-        x = self.join(joined, context.execution.quantization)
+        x = self.join(joined, context.execution)
         x, (statistics, _) = self.layer(x, context, self.kind, number, None)
         return self.final_norm(x), statistics

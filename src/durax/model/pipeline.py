@@ -120,6 +120,9 @@ def _run_stage(
     stage, rounds = stage[0], schedule.rounds
     # A gather would do, but its gradient is a bfloat16 sum, which the CPU compiler aborts on.
     inputs = _exchanged(jnp.broadcast_to(x, (stages, *x.shape))).reshape(-1, *x.shape[1:])
+    if context.execution.grad_dtype == jnp.float32:
+        # The ticks add up a weight's gradient in the weight's own type.
+        layers = jax.tree.map(lambda a: jnp.float32(a) if a.dtype == jnp.bfloat16 else a, layers)
 
     def one_block(x: jax.Array, microbatch: jax.Array, place: jax.Array) -> Any:
         x = _in_transit(x)

@@ -15,6 +15,7 @@ from durax.model import user_layouts
 from durax.model.attention import attention_products
 from durax.model.context import Context, Statistics
 from durax.model.draws import HashRng
+from durax.model.flax_layers import sum_gradients_in_float32
 from durax.model.layer import Replacements
 from durax.model.layer_kinds import LayerKind
 
@@ -93,4 +94,5 @@ def _build(config: Config, factory: Callable[..., Any], draws: HashRng) -> Any:
                 "Compute constants in __call__, and for dropout use dropout_rate"
             )
     user_layouts.assign_layouts(module)
+    sum_gradients_in_float32(module, config.execution)
     return module

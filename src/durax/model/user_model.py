@@ -16,6 +16,7 @@ from durax.config import Config, default_values
 from durax.data.batch import Batch, has_loss
 from durax.errors import ConfigError, DuraxError
 from durax.model.execution import Execution
+from durax.model.flax_layers import sum_gradients_in_float32
 from durax.model.model import Model, Params
 from durax.model.user_layouts import assign_layouts, building
 from durax.parallel.mesh import batch_shape
@@ -64,6 +65,7 @@ class UserModel:
         if not isinstance(module, nnx.Module):
             raise TypeError(f"it gave a {type(module).__name__}")
         assign_layouts(module, self.config.vocab_size)
+        sum_gradients_in_float32(module, self._whole_config.execution)
         return module
 
     def _study(self) -> Params:

@@ -1,10 +1,12 @@
 """Logical axis names, and the mesh axes that split each. A name without a rule stays whole."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -69,6 +71,34 @@ def on_each_shard(function: Callable[..., Any], in_specs: Any, out_specs: Any) -
         # Pallas kernels don't say along which axes their results vary.
         check_vma=False,
     )
+
+
+def spec_in_use(*names: str | None) -> PartitionSpec:
+    """How a weight is split while it is used, when FSDP's pieces have been gathered."""
+    return spec(*(None if name in ("embed", "expert_embed") else name for name in names))
+
+
+def gathered(weight: jax.Array, dtype: Any, grad_dtype: Any, *names: str | None) -> jax.Array:
+    """A weight for `on_each_shard`: rounded to `dtype`, and split as `spec_in_use` says.
+
+    The devices add up an argument's gradient in the argument's own type. So a weight travels in
+    16 bits, but enters as float32 if `grad_dtype` is. Cast it back inside, which costs nothing.
+    """
+    if dtype == jnp.float32 or jax.sharding.get_abstract_mesh().size <= 1:
+        return weight.astype(dtype)
+    return _gather(weight.astype(jnp.float32 if grad_dtype == jnp.float32 else dtype), dtype, names)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
+def _gather(weight: jax.Array, dtype: Any, names: Any) -> jax.Array:
+    pieces = constrain(weight.astype(dtype), *names)
+    return jax.lax.with_sharding_constraint(pieces, spec_in_use(*names)).astype(weight.dtype)
+
+
+_gather.defvjp(
+    lambda *arguments: (_gather(*arguments), None),
+    lambda dtype, names, saved, gradient: (gradient,),
+)
 
 
 def stored_sharding(mesh: Mesh, names: Sequence[str | None], shape: Sequence[int]) -> NamedSharding:
