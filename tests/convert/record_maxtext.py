@@ -27,7 +27,7 @@ COMMON = """
 _EXPERTS = "num_experts=4 num_experts_per_tok=2 base_moe_mlp_dim=12 sparse_matmul=false"
 _GEMMA3 = "model_name=gemma3-4b base_num_decoder_layers=14 sliding_window_size=5"
 _OLD_FORMAT = "checkpoint_storage_use_ocdbt=false checkpoint_storage_use_zarr3=false"
-_YARN = "rope_type=yarn original_max_position_embeddings=8 rope_factor=4 beta_fast=1 beta_slow=0.1"
+_YARN = "rope_type=yarn original_max_position_embeddings=64 rope_factor=4 beta_fast=2"
 CASES = {
     "yarn-halves": f"{_YARN} rope_interleave=false rope_attention_scaling=true",
     "llama2-unscanned": f"model_name=llama2-7b scan_layers=false opt_type=adam_pax {_OLD_FORMAT}",

@@ -1,13 +1,7 @@
 import pytest
 
-from durax.convert.registry import upload
 from tests.gcs import gcs_bucket  # noqa: F401
 from tests.registries import _empty_mlflow_database, clearml_server, mlflow_database  # noqa: F401
-
-
-@pytest.fixture(autouse=True)
-def quick_retries(monkeypatch):
-    monkeypatch.setattr(upload, "RETRY_PAUSES", (0.0, 0.0))
 
 
 @pytest.fixture(params=["mlflow", "clearml"])

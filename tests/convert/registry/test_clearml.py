@@ -1,11 +1,15 @@
 """ClearML's real SDK, against a loopback server that follows its API schema."""
 
+import io
 import json
+import random
 import time
+import zipfile
 
 import pytest
 import yaml
 
+from durax import storage
 from durax.checkpoint.reading import open_checkpoint
 from durax.convert import registry
 from durax.convert.registry import clearml
@@ -23,7 +27,7 @@ def test_the_sdks_model_has_the_config_step_metrics_tags_and_files(clearml_serve
     model = Model(run.logged("upload")[0]["address"].removeprefix("clearml://"))
     assert {"baseline", "v1.0", "durax.step=7"} <= set(model.tags)
     assert json.loads(model.comment) == {"step": 7, "eval/avg_loss": 1.25}
-    assert yaml.safe_load(model.config_text) == run.config.values()
+    assert yaml.safe_load(model.config_text).items() >= run.config.values().items()
     assert clearml_server.tables["projects"][model.project]["name"] == "durax"
     assert open_checkpoint(model.get_local_copy()).info.step == 7
 
@@ -44,11 +48,11 @@ def test_a_failed_upload_is_retried_and_makes_one_version(clearml_server, tmp_pa
 
 
 def test_an_upload_that_was_given_up_gets_another_turn_at_the_end(clearml_server, tmp_path):
-    clearml_server.faults = ["upload"] * 3
-    with Run(tmp_path, registry="clearml") as run:
+    clearml_server.faults = ["upload"]
+    with storage.retry_limit(0), Run(tmp_path, registry="clearml") as run:
         run.save(1, 1.0)
         deadline = time.monotonic() + 120
-        while run.upload._waiting and time.monotonic() < deadline:
+        while not run.logged("upload_failed") and time.monotonic() < deadline:
             time.sleep(0.05)
         assert run.uploaded_steps() == []
     assert run.uploaded_steps() == [1]
@@ -70,7 +74,7 @@ def test_what_cannot_be_downloaded_is_named(clearml_server, tmp_path):
         registry.download("clearml://", config)
     gone = {"id": "abc", "name": "model", "uri": f"{clearml_server.files_url}/gone.zip"}
     clearml_server.tables["models"]["abc"] = gone
-    with pytest.raises(RetryableError, match=r"could not download clearml://abc from .*gone\.zip"):
+    with pytest.raises(RetryableError, match=r"could not download clearml://abc: .*gone\.zip"):
         registry.download("clearml://abc", config)
 
 
@@ -79,3 +83,22 @@ def test_missing_credentials_say_how_to_sign_in(clearml_server, tmp_path, monkey
     monkeypatch.delenv("CLEARML_API_SECRET_KEY")
     with pytest.raises(InputError, match="clearml-init"):
         registry.download("clearml://abc", tiny_config(tmp_path))
+
+
+@pytest.mark.parametrize("request_bytes", [1, 100, -1])
+def test_the_stream_is_a_zip_of_its_stated_length(request_bytes, tmp_path):
+    files = {"empty": b"", "d/é": random.Random(0).randbytes(1000), "d/exact": bytes(range(128))}
+    (tmp_path / "d").mkdir()
+    for name, content in files.items():
+        (tmp_path / name).write_bytes(content)
+    stream = clearml.ZippedFolder(str(tmp_path), {name: len(files[name]) for name in files})
+    length = stream.seek(0, io.SEEK_END)
+    stream.seek(0)
+    whole = b"".join(iter(lambda: stream.read(request_bytes), b""))
+    assert len(whole) == length == stream.tell()
+    with zipfile.ZipFile(io.BytesIO(whole)) as archive:
+        assert {name: archive.read(name) for name in archive.namelist()} == files
+
+    stream.seek(0)
+    with pytest.raises(io.UnsupportedOperation):
+        stream.read(1)

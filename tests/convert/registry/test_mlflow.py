@@ -1,7 +1,9 @@
 import os
+import traceback
 
 import pytest
 
+from durax import storage
 from durax.checkpoint.reading import open_checkpoint
 from durax.convert import registry
 from durax.convert.registry.mlflow import MLflow
@@ -63,21 +65,37 @@ def test_reading_makes_no_registry(mlflow_database, tmp_path):
     assert not (tmp_path / "elsewhere").exists()
 
 
-def test_a_server_that_is_down_is_reported(mlflow_database, tmp_path, monkeypatch):
+def test_a_server_that_is_down_is_reported_without_its_password(
+    mlflow_database, tmp_path, monkeypatch, caplog
+):
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{free_port()}")
-    with Run(tmp_path, registry="mlflow") as run:
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://me:hunter2@127.0.0.1:{free_port()}")
+    with storage.retry_limit(0.3), Run(tmp_path, registry="mlflow") as run:
         run.save(1, 1.0)
     failures = run.logged("upload_failed")
-    assert [event["will_retry"] for event in failures[:3]] == [True, True, False]
+    assert [event["will_retry"] for event in failures[:2]] == [True, False]
     assert "Connection refused" in failures[0]["cause"]
-    with pytest.raises(RetryableError, match="could not download models:/default/1"):
+    with pytest.raises(RetryableError, match="could not download models:/default/1") as caught:
         registry.download("models:/default/1", run.config)
+    assert "me:***@" in str(caught.value)
+    assert "hunter2" not in f"{failures} {caplog.text} {traceback.format_exception(caught.value)}"
 
 
-def test_a_mistyped_scheme_is_no_fault_that_a_restart_may_mend(mlflow_database, tmp_path):
-    with pytest.raises(InputError, match=r"registry_uri=htp://127\.0\.0\.1"):
-        registry.download("models:/name/1", tiny_config(tmp_path, registry_uri="htp://127.0.0.1"))
+def test_a_mistyped_scheme_is_no_fault_that_a_restart_may_mend(
+    mlflow_database, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "htp://me:hunter2@127.0.0.1")
+    with pytest.raises(InputError, match=r"registry_uri=htp://me:\*+@127\.0\.0\.1") as caught:
+        registry.download("models:/name/1", tiny_config(tmp_path))
+    assert "hunter2" not in str(caught.value)
+
+
+def test_a_version_tag_that_two_versions_share_is_refused(mlflow_database, tmp_path):
+    with Run(tmp_path, registry="mlflow", registry_tags=["version=v1.0"]) as run:
+        run.save(1, 2.0)
+        run.save(2, 1.0)
+    with pytest.raises(InputError, match=r"several versions .* or models:/default/\d"):
+        registry.download("models:/default/v1.0", run.config)
 
 
 def test_uploads_go_on_after_their_experiment_was_deleted(mlflow_database, tmp_path):

@@ -1,9 +1,8 @@
 """Model registries. A client library is imported at its first use, off the training thread."""
 
-from durax import storage
 from durax.config import Config, variables
 from durax.convert.registry.clearml import ClearML
-from durax.convert.registry.interface import Registry
+from durax.convert.registry.interface import Registry, client_errors
 from durax.convert.registry.mlflow import MLflow
 from durax.errors import ConfigError
 
@@ -29,5 +28,5 @@ def download(location: str, config: Config) -> str:
     """The local folder of the checkpoint at this address."""
     name = next(name for name, kind in _REGISTRIES.items() if location.startswith(kind.scheme))
     registry = open_registry(name, config)
-    with storage.retryable(f"download {location}"):
+    with client_errors(f"download {location}"):
         return registry.download(location)

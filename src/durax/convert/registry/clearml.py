@@ -5,22 +5,31 @@ and lists a model before its files have arrived.
 """
 
 import functools
+import io
 import itertools
 import json
 import os
 import re
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import yaml
 
-from durax import extras
+from durax import extras, storage
 from durax.config import Config
-from durax.convert.registry.interface import VERSION_KEY, Description, Registry, Tags, parse_tags
-from durax.convert.registry.zip_stream import ZipStream
-from durax.errors import InputError, RetryableError
+from durax.convert.registry.interface import (
+    VERSION_KEY,
+    CheckpointSummary,
+    Registry,
+    Tags,
+    parse_tags,
+)
+from durax.errors import InputError
+from durax.redaction import without_passwords
 
 PROJECT = "durax"
 PAGE_SIZE = 500
+_PIECE_BYTES = 8 * 2**20
 
 
 class ClearML(Registry):
@@ -28,7 +37,8 @@ class ClearML(Registry):
 
     def __init__(self, uri: str, config: Config) -> None:
         super().__init__(uri, config)
-        extras.require("clearml", "clearml", "ClearML's registry")
+        for module in ("clearml", "zipstream"):
+            extras.require(module, "clearml", "ClearML's registry")
         if uri and not uri.startswith(("http://", "https://")):
             raise config.error("give the API server, such as https://HOST:8008", "registry_uri")
 
@@ -47,27 +57,30 @@ class ClearML(Registry):
                 break
         return versions
 
-    def store(self, folder: str, description: Description) -> str:
+    def store(self, folder: str, summary: CheckpointSummary) -> str:
         from clearml.storage.helper import StorageHelper
 
         server = self._client.session.get_files_server_host()
-        url = f"{server}/{PROJECT}/{description.fingerprint}/checkpoint.zip"
+        url = f"{server}/{PROJECT}/{summary.fingerprint}/checkpoint.zip"
         files = StorageHelper.get(url)
-        files.upload_from_stream(ZipStream(folder, description.file_bytes), url)
+        try:
+            files.upload_from_stream(ZippedFolder(folder, summary.file_bytes), url)
+        except ValueError as refusal:  # which is how the SDK reports the server's answer
+            raise ConnectionError(refusal) from None
         if not files.exists_file(url):  # for a bucket, the SDK only logs a failure
-            raise RetryableError(f"the upload to {url} failed")
+            raise ConnectionError(f"the upload to {url} failed")
         return url
 
-    def register(self, handle: str, description: Description, tags: Tags) -> str:
+    def register(self, handle: str, summary: CheckpointSummary, tags: Tags) -> str:
         words = [f"{key}={value}" if value else key for key, value in tags.items()]
         model = self._client.models.create(
             uri=handle,
             name=self.model_name,
             project=self._project(),
             framework="JAX",
-            design={"design": yaml.safe_dump(dict(description.config), sort_keys=False)},
+            design={"design": yaml.safe_dump(dict(summary.config), sort_keys=False)},
             labels={},
-            comment=json.dumps({"step": description.step, **description.metrics}, indent=1),
+            comment=json.dumps({"step": summary.step, **summary.metrics}, indent=1),
             tags=[re.sub(rf"^{VERSION_KEY}=(?=v\d+\.\d+$)", "", word) for word in words],
             system_tags=["package"],  # makes the SDK's Model.get_local_copy unpack it
         )
@@ -80,10 +93,11 @@ class ClearML(Registry):
             raise InputError(f"{address} should have the form clearml://MODEL_ID.")
         models = self._client.models.get_all(id=[model_id], only_fields=["id", "uri"])
         if not models:
-            raise InputError(f"{address} is not in the registry at {self._client.session.host}.")
+            host = without_passwords(self._client.session.host)
+            raise InputError(f"{address} is not in the registry at {host}.")
         folder = StorageManager.get_local_copy(models[0].uri, extract_archive=True)
         if not folder:
-            raise RetryableError(f"could not download {address} from {models[0].uri}")
+            raise ConnectionError(f"there is no answer from {models[0].uri}")
         return str(folder)
 
     @functools.cached_property
@@ -107,3 +121,45 @@ class ClearML(Registry):
         projects = self._client.projects
         found = projects.get_all(name=f"^{PROJECT}$", only_fields=["id"])
         return str((found[0] if found else projects.create(PROJECT, "Uploads from Durax")).id)
+
+
+class ZippedFolder(io.RawIOBase):
+    """A zip archive that is made as it is read, once, and so needs no room on a disk."""
+
+    def __init__(self, folder: str, sizes: Mapping[str, int]) -> None:
+        from zipstream import ZipStream
+
+        archive = ZipStream(sized=True)
+        for name, size in sizes.items():
+            archive.add(_pieces(f"{folder}/{name}"), name, size=size)
+        self._length, self._pieces = len(archive), iter(archive)
+        self._waiting = bytearray()
+        self._position = self._bytes_given = 0
+
+    def __len__(self) -> int:
+        return self._length
+
+    def readable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        """The SDK seeks to learn the length."""
+        self._position = offset + (0, self._position, self._length)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        if self._position != self._bytes_given:
+            raise io.UnsupportedOperation("this archive can be read only once, in order")
+        while len(self._waiting) < len(buffer) and (piece := next(self._pieces, None)) is not None:
+            self._waiting += piece
+        count = min(len(buffer), len(self._waiting))
+        buffer[:count] = self._waiting[:count]
+        del self._waiting[:count]
+        self._position = self._bytes_given = self._position + count
+        return count
+
+
+def _pieces(path: str) -> Iterator[bytes]:
+    with storage.open_file(path) as file:
+        while piece := file.read(_PIECE_BYTES):
+            yield piece

@@ -1,17 +1,22 @@
 """What Durax asks of a model registry."""
 
 import abc
+import contextlib
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import ClassVar, NamedTuple
 
 from durax.config import Config
+from durax.errors import RetryableError
+from durax.redaction import without_passwords
 
 Tags = Mapping[str, str]  # a tag without a value has an empty one
 VERSION_KEY = "version"
+# The clients, and the libraries that they talk through. Their errors share no base class.
+_CLIENTS = ("mlflow", "clearml", "sqlalchemy", "sqlite3", "urllib3", "botocore", "google")
 
 
-class Description(NamedTuple):
+class CheckpointSummary(NamedTuple):
     step: int
     fingerprint: str  # the same for the same arrays at the same step
     metrics: Mapping[str, float]
@@ -33,16 +38,28 @@ class Registry(abc.ABC):
         """The tags of every version."""
 
     @abc.abstractmethod
-    def store(self, folder: str, description: Description) -> str:
+    def store(self, folder: str, summary: CheckpointSummary) -> str:
         """Copy the files of a folder, and return a handle for `register`. No version exists yet."""
 
     @abc.abstractmethod
-    def register(self, handle: str, description: Description, tags: Tags) -> str:
+    def register(self, handle: str, summary: CheckpointSummary, tags: Tags) -> str:
         """Make a version of what was stored, and return its address."""
 
     @abc.abstractmethod
     def download(self, address: str) -> str:
         """A local folder with what was stored, under any model name."""
+
+
+@contextlib.contextmanager
+def client_errors(action: str) -> Iterator[None]:
+    """Raise a client's error as a RetryableError, without the password of any URI in it."""
+    try:
+        yield
+    except Exception as error:
+        if not (isinstance(error, OSError) or type(error).__module__.startswith(_CLIENTS)):
+            raise
+        cause = without_passwords(str(error) or repr(error))
+        raise RetryableError(f"could not {action}: {cause}") from None
 
 
 def next_version_tag(versions: Iterable[Tags]) -> str:

@@ -8,7 +8,6 @@ import logging
 import os
 import posixpath
 import re
-import shutil
 import tempfile
 import time
 from collections.abc import Iterator
@@ -18,8 +17,9 @@ from typing import Any
 from durax import extras, storage
 from durax.config import Config
 from durax.config.config import absolute
-from durax.convert.registry.interface import VERSION_KEY, Description, Registry, Tags
+from durax.convert.registry.interface import VERSION_KEY, CheckpointSummary, Registry, Tags
 from durax.errors import InputError, RetryableError
+from durax.redaction import without_passwords
 
 ARTIFACT = "checkpoint"
 _ADDRESS = re.compile(r"models:/([^/]+)(?:/([0-9]+|latest|v[0-9]+\.[0-9]+)|@([^/@]+))")
@@ -35,7 +35,7 @@ class MLflow(Registry):
         if self.uri.startswith("sqlite:///"):
             self._database = Path(absolute(self.uri.removeprefix("sqlite:///")))
         elif not self.uri:
-            if storage.is_remote(config.run.base_output_directory):
+            if not storage.local_path(config.run.base_output_directory):
                 problem = "the embedded registry needs a disk. Give an MLflow server's address"
                 raise config.error(problem, "registry_uri", "base_output_directory")
             self._database = Path(absolute(config.run.base_output_directory), "mlflow/registry.db")
@@ -48,28 +48,29 @@ class MLflow(Registry):
     def versions(self) -> list[Tags]:
         return [version.tags for version in self._versions(self.model_name)]
 
-    def store(self, folder: str, description: Description) -> str:
+    def store(self, folder: str, summary: CheckpointSummary) -> str:
         from mlflow.entities import Metric, Param
 
-        client, step, now = self._client, description.step, int(time.time() * 1000)
+        client, step, now = self._client, summary.step, int(time.time() * 1000)
         run = client.create_run(self._experiment(), run_name=f"step {step}").info.run_id
         try:
             metrics = [
                 Metric(re.sub(r"[^\w./ -]", "_", name), value, now, step)  # MLflow's alphabet
-                for name, value in description.metrics.items()
+                for name, value in summary.metrics.items()
             ]
-            params = [Param(key, str(value)) for key, value in description.config.items()]
+            params = [Param(key, str(value)) for key, value in summary.config.items()]
             client.log_batch(run, metrics=metrics, params=params, synchronous=True)
-            for name in description.file_bytes:
-                with _on_disk(f"{folder}/{name}") as file:
-                    client.log_artifact(run, file, posixpath.dirname(f"{ARTIFACT}/{name}"))
+            for name in summary.file_bytes:
+                # MLflow takes only local files.
+                with storage.local_copy(f"{folder}/{name}") as file:
+                    client.log_artifact(run, str(file), posixpath.dirname(f"{ARTIFACT}/{name}"))
         except Exception:
             client.delete_run(run)
             raise
         client.set_terminated(run)
         return str(run)
 
-    def register(self, handle: str, description: Description, tags: Tags) -> str:
+    def register(self, handle: str, summary: CheckpointSummary, tags: Tags) -> str:
         with _ignoring("RESOURCE_ALREADY_EXISTS"):
             self._client.create_registered_model(self.model_name)
         source = f"{self._client.get_run(handle).info.artifact_uri}/{ARTIFACT}"
@@ -87,7 +88,8 @@ class MLflow(Registry):
         name, wanted, alias = match.groups()
         version = self._find(name, wanted, alias)
         if not version:
-            raise InputError(f"{address} is not in the registry at {self._database or self.uri}.")
+            place = self._database or without_passwords(self.uri)
+            raise InputError(f"{address} is not in the registry at {place}.")
         return self._fetch(self._client.get_model_version_download_uri(name, version.version))
 
     @functools.cached_property
@@ -106,7 +108,7 @@ class MLflow(Registry):
             except mlflow.MlflowException as error:
                 if "unsupported URI" not in str(error):  # its class differs between versions
                     raise
-                raise InputError(f"registry_uri={self.uri}: {error}") from None
+                raise InputError(without_passwords(f"registry_uri={self.uri}: {error}")) from None
         from sqlalchemy import URL
 
         self.uri = URL.create("sqlite", database=str(self._database)).render_as_string()
@@ -157,6 +159,9 @@ class MLflow(Registry):
             for version in self._versions(name)
             if wanted in ("latest", str(version.version), version.tags.get(VERSION_KEY))
         ]
+        if wanted != "latest" and len(matches) > 1:  # runs that register at once can share a tag
+            addresses = " or ".join(f"models:/{name}/{version.version}" for version in matches)
+            raise InputError(f"several versions have the tag {wanted}. Name {addresses}.")
         return max(matches, key=lambda version: int(version.version), default=None)
 
     def _fetch(self, source: str) -> str:
@@ -176,19 +181,6 @@ class MLflow(Registry):
                         download_artifacts(source, dst_path=files, tracking_uri=self.uri), folder
                     )
         return str(folder)
-
-
-@contextlib.contextmanager
-def _on_disk(path: str) -> Iterator[str]:
-    """MLflow takes only local files, so one on gs:// passes through the temporary folder."""
-    if not storage.is_remote(path):
-        yield path
-        return
-    with tempfile.TemporaryDirectory(prefix="durax-upload-") as folder:
-        local = Path(folder, posixpath.basename(path))
-        with storage.path(path).open("rb") as source, local.open("wb") as copy:
-            shutil.copyfileobj(source, copy)
-        yield str(local)
 
 
 @contextlib.contextmanager
