@@ -174,7 +174,7 @@ def test_the_command_scores_the_rows_that_the_run_did(files, tmp_path, durax_say
         for others in (
             [f"{trainer.run_dir}/config.yml"],
             [f"{trainer.run_dir}/config.yml", "global_batch_size=24"],
-            [f"model_factory={BIGRAM}", f"base_output_directory={tmp_path}", "eval_steps=2"],
+            [f"model_factory={BIGRAM}", f"base_output_directory={tmp_path}"],
         ):
             found = json.loads(durax_says("eval", *others, weights))
             assert found == pytest.approx(scores_in(line), rel=1e-5)

@@ -124,6 +124,17 @@ def test_settings_that_may_not_work_get_a_warning(launcher, settings, warning, c
     assert warning in caplog.text if warning else not caplog.text
 
 
+@pytest.mark.parametrize("launcher", SUBMITTERS)
+@pytest.mark.parametrize(("password", "code"), [("${DB_PASSWORD}", 0), ("made-up", 2)])
+def test_no_password_reaches_a_job(launcher, password, code, monkeypatch, capsys):
+    monkeypatch.setenv("DB_PASSWORD", "made-up")
+    uri = f"postgresql://me:{password}@127.0.0.1:9/mlflow"
+    assert run_command(arguments(launcher, "--dry-run", registry_uri=uri)) == code
+    printed = capsys.readouterr()
+    assert "made-up" not in printed.out + printed.err
+    assert "DB_PASSWORD" in printed.out if code == 0 else "registry_uri" in printed.err
+
+
 def test_any_run_name_gives_its_own_valid_job_name():
     runs = ["demo", "Demo", "my_run", "my-run", "7b", "日本", "中国", "a" * 41, "a" * 42, "a-"]
     names = [job_name(run) for run in runs]

@@ -98,10 +98,10 @@ def test_what_no_command_line_can_carry_is_refused(prompt, problem):
 
 def test_phases_arrive_exactly(tmp_path):
     phases = [
-        {"name": "it's $1", "steps": 20, "train_files": "web,0.9;gs://b/[a]*,0.1"},
+        {"name": "it's $1 $USD ${HOME}", "steps": 20, "train_files": "web,0.9;gs://b/[a]*,0.1"},
         {"name": "010", "tokens": 1e6, "global_batch_size": 16, "max_target_length": 64},
     ]
     config = load_config(phases=phases)
     received = values_received(["bash", "-c", train_command("durax", config)], tmp_path)
     assert received == config.values()
-    assert [phase["name"] for phase in received["phases"]] == ["it's $1", "010"]
+    assert [phase["name"] for phase in received["phases"]] == ["it's $1 $USD ${HOME}", "010"]

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,12 +12,12 @@ import numpy as np
 from durax import storage
 from durax.config import Config
 from durax.config.config import absolute
-from durax.config.monitoring import TASK_ENDING, task_name
 from durax.data.tokenizer import Tokenizer
 from durax.errors import InputError
 from durax.eval.requests import encode_pairs, split_at_word
 from durax.eval.task_layouts import LAYOUTS, BadItem, Item, to_item
 
+_ENDING = re.compile(r"\.(jsonl|ndjson|json|parquet|pq)$", re.IGNORECASE)
 Records = list[tuple[str, Any]]  # each with its place, such as "line 3"
 
 
@@ -88,7 +89,7 @@ def find_tasks(config: Config) -> dict[str, str]:
         if not locations:
             raise config.error(f"no JSON Lines or Parquet file matches {pattern}", "eval_tasks")
         for location in locations:
-            name = task_name(location)
+            name = re.sub(r"[^\w-]+", "_", _ENDING.sub("", os.path.basename(location)))
             if found.setdefault(name, location) != location:
                 problem = f"{found[name]} and {location} would both be `{name}`. Rename one"
                 raise config.error(problem, "eval_tasks")
@@ -100,7 +101,7 @@ def _matches(pattern: str) -> list[str]:
     if storage.is_folder(pattern):  # without its subfolders
         locations = [location for location in locations if os.path.dirname(location) == pattern]
     visible = (path for path in locations if not os.path.basename(path).startswith("."))
-    return list(filter(TASK_ENDING.search, visible))
+    return list(filter(_ENDING.search, visible))
 
 
 def read_items(location: str, layout: str | None = None) -> list[Item]:
@@ -143,7 +144,7 @@ def _parquet(location: str, content: bytes) -> Iterator[tuple[str, Any]]:
 def _add_piqa_labels(location: str, records: Records) -> None:
     """PIQA's authors publish the answers to valid.jsonl beside it, in valid-labels.lst."""
     unlabelled = [r for _, r in records if isinstance(r, dict) and "goal" in r and "label" not in r]
-    path = TASK_ENDING.sub("-labels.lst", location)
+    path = _ENDING.sub("-labels.lst", location)
     if not (unlabelled and storage.exists(path)):
         return
     labels = storage.read(path).decode("utf-8-sig", "replace").split()
