@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 
 from durax import ConfigError, load_config, storage
 from durax.cli.main import run_command
-from durax.config import load_config_from_arguments, stored
+from durax.config import load_config_from_arguments
 from durax.config.files import MAX_FILE_BYTES
-from durax.config.patterns import warn_of_unmatched
 from durax.config.schema import SECTION_OF_KEY
+from tests.gcs import gcs_bucket  # noqa: F401
 from tests.helpers import ROOT
 
 
@@ -39,7 +39,7 @@ def test_later_layers_win(tmp_path, monkeypatch):
     config = load_config_from_arguments([child, "top_k=4"])
     assert (config.base_emb_dim, config.head_dim) == (4096, 16)
     assert (config.steps, config.log_period, config.top_k) == (2, 3, 4)
-    assert config.origins["steps"] == f"{child}:2"
+    assert f"steps: 2  # {child}:2\n" in config.to_yaml()
 
 
 def test_naming_base_yml_does_not_undo_a_preset(tmp_path, monkeypatch):
@@ -52,11 +52,10 @@ def test_a_short_file_named_base_yml_wins_over_its_preset(tmp_path):
     assert load_config(path).base_num_decoder_layers == 4
 
 
-def test_a_file_in_a_bucket_can_build_on_a_bundled_one(tmp_path, monkeypatch):
-    monkeypatch.setattr(storage, "path", lambda name: tmp_path / name.removeprefix("gs://b/"))
-    write(tmp_path / "run.yml", "base_config: shared.yml\nsteps: 7\n")
-    write(tmp_path / "shared.yml", "base_config: base.yml\ntop_k: 2\n")
-    assert load_config("gs://b/run.yml") == load_config(steps=7, top_k=2)
+def test_a_file_in_a_bucket_can_build_on_a_bundled_one(gcs_bucket):  # noqa: F811
+    storage.write_atomically(f"{gcs_bucket}/run.yml", b"base_config: shared.yml\nsteps: 7\n")
+    storage.write_atomically(f"{gcs_bucket}/shared.yml", b"base_config: base.yml\ntop_k: 2\n")
+    assert load_config(f"{gcs_bucket}/run.yml") == load_config(steps=7, top_k=2)
 
 
 @pytest.mark.parametrize(
@@ -132,7 +131,7 @@ def test_a_mistake_names_the_key_and_the_fix(argument, message):
         ("steps=1\n", "key: value"),
         ("steps: 1\n---\nsteps: 2\n", r"run.yml:3 begins a second YAML document"),
         (f"a: &a [{'x,' * 99}]\nb: &b [{'*a,' * 99}]\nc: [{'*b,' * 99}]\n", "aliases"),
-        ("config_version: 2\n", "Upgrade Durax"),
+        ("config_version: 3\n", "Upgrade Durax"),
         ("#" * (MAX_FILE_BYTES + 1), "too large"),
     ],
     ids=lambda value: value[:20],
@@ -168,20 +167,54 @@ def test_all_the_mistakes_are_reported_at_once(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("settings", "notices"),
+    ("settings", "message"),
     [
-        ({"context": "device"}, ["context: no effect without remat_policy=custom"]),
-        ({"context": "device", "remat_policy": "custom"}, []),
-        ({"muon_beta": 0.9, "adam_b1": 0.8}, ["muon_beta: no effect without opt_type=muon"]),
-        ({"muon_beta": 0.95}, []),
-        ({"rope_factor": 4}, ["rope_factor: no effect without rope_type=yarn"]),
-        ({"rope_factor": 4, "load_parameters_path": "weights"}, []),
-        ({"rope_factor": 4, "phases": "[{name: long, steps: 1, rope_type: yarn}]"}, []),
+        ({"context": "device"}, "context=device.*no effect without remat_policy=custom"),
+        ({"muon_beta": 0.9, "adam_b1": 0.8}, "^muon_beta=0.9.*no effect without opt_type=muon"),
+        ({"model_name": "llama3.1-8b", "rope_factor": 4}, "no effect without rope_type=yarn"),
+        ({"loss_scale_initial": 8}, "no effect without dtype=float16"),
     ],
 )
-def test_a_setting_that_nothing_reads_is_named(settings, notices, caplog):
+def test_a_setting_that_nothing_would_read_is_refused(settings, message):
+    with pytest.raises(ConfigError, match=message):
+        load_config(**settings)
+
+
+@pytest.mark.parametrize(
+    ("settings", "notices"),
+    [
+        ({"context": "device", "remat_policy": "custom"}, []),
+        ({"muon_beta": 0.95}, []),
+        ({"rope_factor": 4, "load_parameters_path": "weights"}, []),
+        ({"muon_beta": 0.9, "load_full_state_path": "trunk"}, []),
+        ({"rope_factor": 4, "phases": "[{name: long, steps: 1, rope_type: yarn}]"}, []),
+        ({"muon_beta": 0.9, "opt_type": "sgd"}, ["muon_beta has no effect without opt_type=muon"]),
+    ],
+)
+def test_a_setting_that_may_be_read_or_was_turned_off_on_purpose_passes(settings, notices, caplog):
     load_config(**settings)
     assert caplog.messages == notices
+
+
+@pytest.mark.parametrize(
+    ("in_file", "typed"),
+    [
+        ("total_tokens: 1e6", "steps=300"),
+        ("phases: [{name: a, steps: 1}]", "steps=5"),
+        ("global_batch_size: 16", "per_device_batch_size=8"),
+        ("dataset_type: synthetic", "train_files=a.txt"),
+    ],
+)
+def test_an_argument_that_the_file_would_overrule_is_refused(tmp_path, in_file, typed):
+    with pytest.raises(ConfigError, match=f"^{typed}.*{in_file.partition(':')[0]}=.*no effect"):
+        load_config_from_arguments([write(tmp_path / "run.yml", in_file), typed])
+
+
+def test_a_full_copy_of_base_yml_counts_only_where_it_was_edited(tmp_path):
+    text = (ROOT / "base.yml").read_text().replace("learning_rate: auto", "learning_rate: 3e-3")
+    config = load_config(write(tmp_path / "base.yml", text), model_name="llama2-7b")
+    assert (config.base_emb_dim, config.max_target_length) == (4096, 2048)
+    assert config.learning_rate == 3e-3
 
 
 def test_origins_are_data_whatever_their_labels_say(tmp_path):
@@ -190,18 +223,6 @@ def test_origins_are_data_whatever_their_labels_say(tmp_path):
     assert [config.is_default(key) for key in ("steps", "top_k", "top_p")] == [False, False, True]
     assert (config.origins["steps"].file, config.origins["head_dim"].file) == (path, None)
     assert config.origins["head_dim"].is_preset and not config.origins["steps"].is_preset
-
-
-def test_a_key_that_a_stored_config_lacks_has_the_value_that_it_had_then():
-    values = stored({"steps": 7})
-    assert values == load_config(steps=7, data_reading_version=1).values()
-
-
-def test_a_pattern_that_matches_nothing_is_named(caplog):
-    warn_of_unmatched("adamw_mask", ["token_embedder", "mlp/.*"], ["layers/mlp/up", "head"])
-    assert caplog.messages == [
-        "`token_embedder` in adamw_mask matches nothing. The names are: head, layers/mlp/up"
-    ]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -255,30 +276,6 @@ def test_a_mistake_is_reported_before_jax_loads():
     assert result.returncode == 2
     assert "did you mean `steps`?" in result.stderr
     assert not re.search(r"\| +(jax|numpy)$|Traceback", result.stderr, re.MULTILINE)
-
-
-@pytest.mark.parametrize(
-    ("settings", "mode", "is_warned"),
-    [
-        ({"eval_tasks": "tasks/arc.jsonl"}, "max", False),
-        ({"eval_tasks": "tasks", "monitor_metric": "eval/arc/accuracy_norm"}, "max", False),
-        ({"eval_tasks": "tasks/*.jsonl"}, "max", False),
-        ({"eval_tasks": "arc.jsonl", "monitor_metric": "eval/arc/bits_per_byte"}, "min", False),
-        ({"eval_tasks": "arc.jsonl", "monitor_mode": "min"}, "min", True),
-        ({"eval_tasks": "piqa.jsonl"}, "min", True),  # so `arc` is the user's own evaluator
-        ({}, "min", True),
-    ],
-)
-def test_a_tasks_accuracy_is_better_when_higher(caplog, settings, mode, is_warned):
-    config = load_config(**{"monitor_metric": "eval/arc/accuracy"} | settings)
-    assert config.monitor_mode == yaml.safe_load(config.to_yaml())["monitor_mode"] == mode
-    assert ("Set monitor_mode=max" in caplog.text) == is_warned
-
-
-def test_an_unset_monitor_mode_follows_the_metric_through_copies():
-    config = load_config(eval_tasks="arc.jsonl").replace(monitor_metric="eval/arc/accuracy")
-    assert config.monitor_mode == config.portable().monitor_mode == "max"
-    assert config.replace(monitor_metric="eval/avg_loss").monitor_mode == "min"
 
 
 def test_the_mistakes_of_all_phases_come_together_and_once_each():

@@ -9,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from durax import storage
 from durax.config.config import Config, parse
 from durax.config.schema import SECTION_OF_KEY
 from durax.config.settings import DEFAULT, Origin, Setting, Settings
@@ -28,12 +29,9 @@ def locate(name: str, folder: str = "") -> str | None:
     """The file that `name` means: one in `folder`, else one that ships with Durax."""
     path = name if "://" in name else os.path.join(folder, os.path.expanduser(name))
     bundled = str(BUNDLED / name) if os.path.isfile(BUNDLED / name) else None
-    if "://" not in path:
-        return path if os.path.exists(path) else bundled
-    from durax import storage
-
-    with storage.retryable(f"read {path}"):
-        return bundled if bundled and not storage.path(path).exists() else path
+    if "://" in path:  # reading it says whether it is there, unless it may be one of ours
+        return bundled if bundled and not storage.exists(path) else path
+    return path if os.path.exists(path) else bundled
 
 
 @functools.cache
@@ -82,9 +80,7 @@ def read_settings(path: str, mistakes: list[str]) -> Settings:
 def _parse(path: str) -> yaml.Node | None:
     try:
         if "://" in path:
-            from durax import storage
-
-            content = storage.path(path).read_bytes()
+            content = storage.read(path)
         else:
             with open(path, "rb") as file:
                 content = file.read(MAX_FILE_BYTES + 1)
