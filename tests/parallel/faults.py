@@ -7,7 +7,7 @@ import signal
 import time
 
 import durax
-from durax.parallel import hosts
+from durax.parallel import hosts, watchdog
 
 
 class Disturbs(durax.Callback):
@@ -34,7 +34,7 @@ class Disturbs(durax.Callback):
 
 class ComesLate(durax.Callback):
     def on_fit_start(self, trainer, status):
-        hosts._SECONDS_BEFORE_NOTICE = 0.5
+        watchdog.SECONDS_BEFORE_WARNING = 0.5
         time.sleep(3 * trainer.process_index)
         hosts.barrier("the meeting")
 

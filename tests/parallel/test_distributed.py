@@ -1,3 +1,5 @@
+import os
+import socket
 import threading
 import types
 
@@ -5,7 +7,7 @@ import pytest
 from jax.errors import JaxRuntimeError
 
 from durax.errors import ConfigError, InputError, RetryableError
-from durax.parallel import distributed, hosts
+from durax.parallel import coordinator, distributed, hosts, jax_internals
 from tests.helpers import tiny_config
 
 RUN = tiny_config("unused").run
@@ -32,6 +34,7 @@ def job_from(monkeypatch):
 def test_xpks_variables_make_a_job_that_looks_nothing_up(job_from, environment, address):
     assert job_from(XPK | environment) == {
         "coordinator_address": address,
+        "coordinator_bind_address": address,
         "num_processes": 4,
         "process_id": 3,
         "cluster_detection_method": "deactivate",
@@ -42,6 +45,24 @@ def test_xpks_variables_make_a_job_that_looks_nothing_up(job_from, environment, 
 def test_a_loopback_job_listens_on_loopback_only(job_from, host):
     job = job_from(XPK | {"JAX_COORDINATOR_ADDRESS": host})
     assert job["coordinator_bind_address"] == f"{host}:8476"
+
+
+def test_another_place_to_listen_can_be_named(job_from):
+    job = job_from(XPK | {"JAX_COORDINATOR_BIND_ADDRESS": "10.0.0.2:1"})
+    assert job["coordinator_bind_address"] == "10.0.0.2:1"
+
+
+@pytest.mark.parametrize(
+    ("ip", "problem"), [("127.0.1.1", "no other host reaches"), ("192.0.2.1", "is not this host's")]
+)
+def test_an_address_that_process_0_cannot_serve_is_refused(monkeypatch, ip, problem):
+    found = [(socket.AF_INET, socket.SOCK_STREAM, 0, "", (ip, 0))]
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: found)
+    monkeypatch.setattr(os, "environ", XPK | {"NODE_RANK": "0"})
+    monkeypatch.setattr(jax_internals, "backends_are_initialized", lambda: False)
+    monkeypatch.setattr("jax.distributed.initialize", lambda **_: pytest.fail("it went on"))
+    with pytest.raises(InputError, match=f"{problem}.*JAX_COORDINATOR_BIND_ADDRESS"):
+        distributed.initialize(RUN.model_copy(update={"hardware": "auto"}))
 
 
 @pytest.mark.parametrize(
@@ -145,7 +166,8 @@ def test_a_long_wait_leaves_no_abandoned_request_on_the_coordinator(monkeypatch)
         blocking_key_value_get=get, key_value_try_get=try_get, key_value_set=lambda *_: None
     )
     state = types.SimpleNamespace(client=client, process_id=1, num_processes=2)
-    monkeypatch.setattr(hosts, "job_state", lambda: state)
+    for module in (coordinator, hosts):
+        monkeypatch.setattr(module, "job_state", lambda: state)
     monkeypatch.setattr(hosts, "_SECONDS_BETWEEN_LOOKS", 0.001)
     assert hosts.gather("a long wait", 2) == [1, 2]
     assert len(requests) == 1

@@ -7,11 +7,12 @@ import logging
 import os
 import re
 import signal
+import socket
 import sys
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from durax.errors import ConfigError, DuraxError, InputError, RetryableError
-from durax.parallel import jax_internals
+from durax.parallel import coordinator, jax_internals
 
 if TYPE_CHECKING:  # the command imports this module twice, as it restarts for huge pages
     from durax.config import RunConfig
@@ -19,6 +20,7 @@ if TYPE_CHECKING:  # the command imports this module twice, as it restarts for h
 logger = logging.getLogger(__name__)
 
 _DEFAULT_PORT = "8476"
+_BIND_VARIABLE = "JAX_COORDINATOR_BIND_ADDRESS"
 _SECONDS_FOR_PEERS_TO_FAIL = 3
 _SECONDS_FOR_PEERS_TO_STOP = 60
 _LOST_PEER = re.compile(
@@ -112,6 +114,10 @@ def _join(config: "RunConfig") -> None:
     job = job_from_environment(config)
     if job is None:
         return
+    if job.get("coordinator_address") and _rank(job) == 0 and _BIND_VARIABLE not in os.environ:
+        _check_own_address(
+            job["coordinator_address"], config.jax_distributed_initialization_timeout
+        )
     # JAX would take SIGTERM for itself, and report it at one step only.
     jax.config.update("jax_enable_preemption_service", False)
     if _owns_process:
@@ -128,9 +134,7 @@ def _join(config: "RunConfig") -> None:
     except RuntimeError as error:
         raise RetryableError(f"could not join the job: {error}") from error
     if _owns_process:
-        from durax.parallel import hosts
-
-        hosts.listen(hosts.FIRST_DEPARTURE, _follow_first_failure)
+        coordinator.listen(coordinator.FIRST_DEPARTURE, _follow_first_failure)
 
 
 def job_from_environment(config: "RunConfig") -> dict[str, Any] | None:
@@ -140,8 +144,8 @@ def job_from_environment(config: "RunConfig") -> dict[str, Any] | None:
         if not re.search(r":\d+$", address):
             address += ":" + (os.environ.get("JAX_COORDINATOR_PORT") or _DEFAULT_PORT)
         job["coordinator_address"] = address
-        if _is_loopback(address.rpartition(":")[0]):
-            job["coordinator_bind_address"] = address
+        # The coordinator has no authentication, and JAX would listen on every interface.
+        job["coordinator_bind_address"] = os.environ.get(_BIND_VARIABLE) or address
     if address and "NNODES" in os.environ:
         count, rank = _number("NNODES"), _number("NODE_RANK")
         if rank >= count:
@@ -166,11 +170,40 @@ def _number(variable: str) -> int:
     return int(text)
 
 
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host == "localhost"
+def _rank(job: dict[str, Any]) -> int | None:
+    given = os.environ.get("SLURM_PROCID") or os.environ.get("OMPI_COMM_WORLD_RANK")
+    return job.get("process_id", int(given) if given else None)
+
+
+def _check_own_address(address: str, timeout: float) -> None:
+    """Where the coordinator could not listen, or not be reached, the job would only time out."""
+    from durax import storage
+
+    host, _, port = address.rpartition(":")
+    host = host.strip("[]")
+    # A pod's name may reach the DNS a little after the pod has started.
+    with storage.retry_limit(timeout):
+        found = storage.retry(
+            f"look up {host}",
+            lambda: socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM),
+            also=lambda error: isinstance(error, socket.gaierror),
+        )
+    own = [str(place[0]) for family, _, _, _, place in found if _can_listen(family, place)]
+    is_loopback = all(ipaddress.ip_address(ip).is_loopback for ip in own)
+    if own and (not is_loopback or host in (*own, "localhost")):
+        return
+    problem = f"here means {own[0]}, which no other host reaches" if own else "is not this host's"
+    raise InputError(
+        f"JAX_COORDINATOR_ADDRESS={address} {problem}. Give an IP address of process 0's host, or "
+        f"set {_BIND_VARIABLE} to where it should listen, such as 10.0.0.1:{port}."
+    )
+
+
+def _can_listen(family: int, place: Any) -> bool:
+    with contextlib.suppress(OSError), socket.socket(family) as probe:
+        probe.bind(place)
+        return True
+    return False
 
 
 @ctypes.CFUNCTYPE(None, ctypes.c_int)
@@ -203,13 +236,10 @@ def _follow_first_failure(departure: dict[str, int]) -> None:
 def _leave(code: int) -> None:
     import jax
 
-    from durax.parallel import hosts
-
-    client = jax_internals.job_state().client
-    assert client is not None
-    hosts.announce(hosts.FIRST_DEPARTURE, {"rank": hosts.index(), "code": code})
+    job = jax_internals.job_state()
+    coordinator.announce(coordinator.FIRST_DEPARTURE, {"rank": job.process_id, "code": code})
     # After a success, process 0 may still be uploading. After a failure, the others may be stuck.
-    patience = _SECONDS_FOR_PEERS_TO_STOP if code > 128 else _SECONDS_FOR_PEERS_TO_FAIL
-    client.wait_at_barrier("durax/exit", 1000 * (patience if code else 24 * 3600))
-    hosts.stop_listening()
+    seconds = _SECONDS_FOR_PEERS_TO_STOP if code > 128 else _SECONDS_FOR_PEERS_TO_FAIL
+    job.client.wait_at_barrier("durax/exit", 1000 * (seconds if code else 24 * 3600))
+    coordinator.stop_listening()
     jax.distributed.shutdown()

@@ -6,13 +6,8 @@ Every process has to make the exchanges of one name in the same order.
 
 import collections
 import contextlib
-import functools
 import json
-import logging
-import threading
-import time
-from collections.abc import Callable, Iterator, Sequence
-from concurrent import futures
+from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import Any, TypeVar
 
@@ -20,22 +15,20 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from durax.errors import ConfigError, DuraxError, InputError, RetryableError
-from durax.parallel import distributed
+from durax import background
+from durax.errors import ConfigError, DamageError, DuraxError, InputError, RetryableError
+from durax.parallel import coordinator, distributed, watchdog
 from durax.parallel.jax_internals import job_state
 
-logger = logging.getLogger(__name__)
 T = TypeVar("T")
 Combine = Callable[[list[Any]], Any]  # makes one JSON value of every process's
 
-FIRST_DEPARTURE = "durax/first_departure"
-_SECONDS_BEFORE_NOTICE = 30.0
 _SECONDS_BETWEEN_LOOKS = 1.0
-_FOR_EVER_MILLISECONDS = 10**11
-_ERRORS = {kind.__name__: kind for kind in (DuraxError, InputError, ConfigError, RetryableError)}
+_ERRORS = {
+    kind.__name__: kind
+    for kind in (DuraxError, InputError, ConfigError, RetryableError, DamageError)
+}
 _rounds: collections.Counter[str] = collections.Counter()
-_device_waits: dict[str, float] = {}  # when each began
-_listeners: dict[str, threading.Thread] = {}
 
 
 def index() -> int:
@@ -109,111 +102,37 @@ def _exchange(name: str, value: Any, combine: Combine) -> Any:
     return combined
 
 
-def await_key(key: str) -> Any:
-    """The JSON value under `key`, however long it takes to arrive."""
-    # The coordinator never forgets a request that has timed out, so each wait makes only one.
-    return _ask(lambda client: client.blocking_key_value_get(key, _FOR_EVER_MILLISECONDS))
-
-
-def announce(key: str, value: Any = True) -> None:
-    """Tell every process that listens, whatever it is doing. The first announcement stands."""
-    if client := job_state().client:
-        with contextlib.suppress(RuntimeError):  # another was first, or process 0 is gone
-            client.key_value_set(key, json.dumps(value))
-
-
-def listen(key: str, on_value: Callable[[Any], None]) -> None:
-    def wait() -> None:
-        with contextlib.suppress(RetryableError):
-            if (value := await_key(key)) is not None:
-                on_value(value)
-
-    if job_state().client:
-        _listeners[key] = threading.Thread(target=wait, name=f"listening: {key}", daemon=True)
-        _listeners[key].start()
-
-
-def stop_listening() -> None:
-    """Once all are leaving. A thread that comes back from JAX while Python ends would crash it."""
-    for key, thread in _listeners.items():
-        announce(key, None)
-        thread.join(_SECONDS_BEFORE_NOTICE)
-
-
-def _peek(key: str) -> Any:
-    """The JSON value under `key`; KeyError if there is none yet."""
-    return _ask(lambda client: client.key_value_try_get(key))
-
-
-def _ask(request: Callable[[Any], str]) -> Any:
-    try:
-        return json.loads(request(job_state().client))
-    except jax.errors.JaxRuntimeError as error:
-        if "NOT_FOUND" in str(error):
-            raise KeyError(str(error)) from None
-        raise RetryableError(f"lost the connection to process 0: {error}") from error
-
-
-@contextlib.contextmanager
-def on_devices(awaited: str) -> Iterator[None]:
+def on_devices(awaited: str) -> contextlib.AbstractContextManager[None]:
     """Name a wait for the job's devices. One stuck process holds it up, and JAX says nothing."""
-    if distributed.in_job():
-        _watch_device_waits()
-    _device_waits[awaited] = time.monotonic()
-    try:
-        yield
-    finally:
-        _device_waits.pop(awaited, None)
-
-
-@functools.cache
-def _watch_device_waits() -> None:
-    def watch() -> None:
-        notices = 1  # never reset, so that a job whose steps are that long hears it only once
-        while True:
-            time.sleep(1)
-            for awaited, started in _device_waits.copy().items():
-                if (waited := time.monotonic() - started) > notices * _SECONDS_BEFORE_NOTICE:
-                    message = "process %d has waited %.0f s for %s, which needs every process"
-                    logger.warning(message, index(), waited, awaited)
-                    notices *= 2
-
-    threading.Thread(target=watch, name="durax: waits", daemon=True).start()
+    if not distributed.in_job():
+        return contextlib.nullcontext()
+    return watchdog.waiting_for(f"{awaited}, which needs every process")
 
 
 def _wait_for(key: str, awaited: str) -> Any:
     with contextlib.suppress(KeyError):
-        return _peek(key)
-    value: futures.Future[Any] = futures.Future()
-
-    def fetch() -> None:
-        try:
-            value.set_result(await_key(key))
-        except Exception as error:
-            value.set_exception(error)
-
+        return coordinator.peek(key)
     # Another thread waits, so that this one can run signal handlers and notice a departure.
     # JAX's heartbeat ends the wait for a dead process.
-    threading.Thread(target=fetch, name=f"durax: waiting for {awaited}", daemon=True).start()
-    started, notices, departed = time.monotonic(), 1, None
-    while True:
-        with contextlib.suppress(TimeoutError):
-            return value.result(_SECONDS_BETWEEN_LOOKS)
-        if departed:  # known since before that wait, so the value was not just on its way
-            raise RetryableError(f"{departed}, while this one waited for {awaited}")
-        departed = _first_departure()
-        if (waited := time.monotonic() - started) > notices * _SECONDS_BEFORE_NOTICE:
-            logger.warning("process %d has waited %.0f s for %s", index(), waited, awaited)
-            notices *= 2
+    value = background.submit(f"waiting for {awaited}", coordinator.await_key, key)
+    departed = None
+    with watchdog.waiting_for(awaited):
+        while True:
+            with contextlib.suppress(TimeoutError):
+                return value.result(_SECONDS_BETWEEN_LOOKS)
+            if departed:  # known since before that wait, so the value was not just on its way
+                raise RetryableError(f"{departed}, while this one waited for {awaited}")
+            departed = _first_departure()
 
 
 def _first_departure() -> str | None:
     if distributed.has_lost_a_peer:  # a failed collective tells sooner than the heartbeat
         return "a process was lost"
     try:
-        return "process {rank} left with exit code {code}".format(**_peek(FIRST_DEPARTURE))
+        departure = coordinator.peek(coordinator.FIRST_DEPARTURE)
     except KeyError:
         return None
+    return f"process {departure['rank']} left with exit code {departure['code']}"
 
 
 class Ballot:
@@ -231,10 +150,15 @@ class Ballot:
             return lambda: own
         row = np.array([own], np.int32)
         shape = (self._mesh.size, len(own))
-        voting = on_devices("the vote on whether to go on")
-        count = voting(self._count)  # a CPU may run it as it is dispatched
-        result = count(jax.make_array_from_callback(shape, self._by_device, lambda _: row))
-        return voting(lambda: np.asarray(result).tolist())
+        votes = jax.make_array_from_callback(shape, self._by_device, lambda _: row)
+        with on_devices("the vote on whether to go on"):  # a CPU may run it as it is dispatched
+            largest = self._count(votes)
+
+        def result() -> list[int]:
+            with on_devices("the vote on whether to go on"):
+                return np.asarray(largest).tolist()
+
+        return result
 
 
 def _largest(votes: jax.Array) -> jax.Array:

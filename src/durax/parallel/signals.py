@@ -8,6 +8,8 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from durax import background
+
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 # A terminal or a wrapper may deliver one signal twice, which is not the user insisting.
 _ECHO_SECONDS = 0.25
@@ -59,7 +61,7 @@ def exit_unless_caught() -> None:
                 if not _earlier_handlers or arrivals[-1] - arrivals[0] > _ECHO_SECONDS:
                     os._exit(128 + number)
 
-    threading.Thread(target=watch, name="signals", daemon=True).start()
+    background.submit("signals", watch)
 
 
 def _note(number: int, frame: Any) -> None:

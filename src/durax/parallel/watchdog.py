@@ -1,20 +1,29 @@
-"""Notices when a run makes no progress. It warns; under the command, it also ends the process."""
+"""The one place that notices stalls.
+
+`waiting_for` names a wait, in any thread, so that a long one is reported. A `Watchdog` follows a
+run's progress; under the command, it also ends a process that makes none.
+"""
 
 import contextlib
+import contextvars
 import functools
 import logging
 import os
+import re
 import sys
 import threading
 import time
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator
+from concurrent import futures
 from typing import Literal
 
+from durax import background
 from durax.config import Config
 from durax.errors import RetryableError
-from durax.parallel import distributed, hosts
+from durax.parallel import coordinator, distributed
+from durax.parallel.jax_internals import job_state
 
 logger = logging.getLogger(__name__)
 
@@ -27,6 +36,19 @@ _TICK = 0.25
 _SECONDS_TO_WRITE = 2.0
 _SECONDS_TO_LEAVE = 20.0
 _HAS_HUNG = "durax/has_hung"
+
+_waits: dict[object, tuple[str, float]] = {}  # what each waits for, and since when
+_watchdogs: list["Watchdog"] = []  # those that are watching
+
+
+@contextlib.contextmanager
+def waiting_for(awaited: str) -> Iterator[None]:
+    _start_watching()
+    _waits[wait := object()] = awaited, time.monotonic()
+    try:
+        yield
+    finally:
+        del _waits[wait]
 
 
 class Watchdog:
@@ -50,6 +72,8 @@ class Watchdog:
             "unbounded": float("inf"),  # tokenizing a corpus or uploading a model may take days
         }
         self._now: tuple[Work, str]
+        self._last_seen: tuple[Work, str] | None = None
+        self._seconds = 0.0  # since the last progress
         # Never reset, so that work which always takes long is soon left in peace.
         self._warnings: Counter[Work] = Counter()
 
@@ -59,33 +83,29 @@ class Watchdog:
 
     @contextlib.contextmanager
     def watching(self, work: Work, awaited: str) -> Iterator[None]:
-        ended = threading.Event()
         self.note(work, awaited)
-        thread = threading.Thread(target=self._watch, args=(ended,), name="watchdog", daemon=True)
-        thread.start()
+        _start_watching()
+        _watchdogs.append(self)
         try:
             yield
         finally:
-            ended.set()
+            _watchdogs.remove(self)
 
-    def _watch(self, ended: threading.Event) -> None:
-        watched, seconds, last_tick = self._now, 0.0, time.monotonic()
-        while not ended.wait(_TICK):
-            # A process that was suspended, or a laptop that slept, has not hung.
-            passed, last_tick = min(time.monotonic() - last_tick, 8 * _TICK), time.monotonic()
-            seconds = seconds + passed if self._now is watched else 0.0
-            work, awaited = watched = self._now
-            # A last save needs every process, whatever limit each has for its own work.
-            is_over = distributed.owns_process() and (
-                seconds > self._limits[work] or _a_peer_hung().is_set()
-            )
-            if is_over or seconds > self._patience(work):
-                self._warnings[work] += 1
-                _within(_SECONDS_TO_WRITE, self._warn, seconds, awaited)
-            if is_over:
-                self._end_process(seconds, awaited)
+    def check(self, seconds_passed: float) -> None:
+        seconds = self._seconds + seconds_passed if self._now is self._last_seen else 0.0
+        self._seconds, self._last_seen = seconds, self._now
+        work, awaited = self._last_seen
+        # A last save needs every process, whatever limit each has for its own work.
+        is_over = distributed.owns_process() and (
+            seconds > self._limits[work] or _a_peer_hung().is_set()
+        )
+        if is_over or seconds > self._seconds_before_warning(work):
+            self._warnings[work] += 1
+            _within(_SECONDS_TO_WRITE, self._warn, seconds, awaited)
+        if is_over:
+            self._end_process(seconds, awaited)
 
-    def _patience(self, work: Work) -> float:
+    def _seconds_before_warning(self, work: Work) -> float:
         first = SECONDS_OF_SLOW_WORK if work in _SLOW else SECONDS_BEFORE_WARNING
         return min(first, self._limits[work]) * 2 ** self._warnings[work]
 
@@ -98,25 +118,53 @@ class Watchdog:
             f"no progress for {seconds:.0f} s while waiting for {awaited}, with "
             f"step_timeout_seconds={self._timeout:g}. The same command resumes the run."
         )
-        _within(_SECONDS_TO_WRITE, hosts.announce, _HAS_HUNG)
+        _within(_SECONDS_TO_WRITE, coordinator.announce, _HAS_HUNG)
         _within(self._for_storage + _SECONDS_TO_LEAVE, self._last_words, error)
-        threading.Timer(_SECONDS_TO_LEAVE, os._exit, [error.exit_code]).start()
-        print(f"durax: {error}", file=sys.stderr, flush=True)
-        distributed.exit_process(error.exit_code)
+        _within(_SECONDS_TO_LEAVE, _leave, error)
+        os._exit(error.exit_code)
+
+
+def _leave(error: RetryableError) -> None:
+    print(f"durax: {error}", file=sys.stderr, flush=True)
+    distributed.exit_process(error.exit_code)
+
+
+@functools.cache
+def _start_watching() -> None:
+    # In a context of its own, so that it doesn't keep its first caller's limit on retries.
+    contextvars.Context().run(background.submit, "watchdog", _watch)
+
+
+def _watch() -> None:
+    # Never reset, so that a job whose every step takes that long hears of it only once.
+    warnings: Counter[str] = Counter()
+    while True:
+        last_tick = time.monotonic()
+        time.sleep(_TICK)
+        # A process that was suspended, or a laptop that slept, has not hung.
+        passed = min(time.monotonic() - last_tick, 8 * _TICK)
+        for watchdog in list(_watchdogs):
+            watchdog.check(passed)
+        for awaited, started in _waits.copy().values():
+            seconds, kind = time.monotonic() - started, re.sub(r"\d+", "", awaited)
+            if seconds > SECONDS_BEFORE_WARNING * 2 ** warnings[kind]:
+                warnings[kind] += 1
+                message = (
+                    f"process {job_state().process_id} has waited {seconds:.0f} s for {awaited}"
+                )
+                _within(_SECONDS_TO_WRITE, logger.warning, message)
 
 
 @functools.cache
 def _a_peer_hung() -> threading.Event:
     heard = threading.Event()
-    hosts.listen(_HAS_HUNG, lambda _: heard.set())
+    coordinator.listen(_HAS_HUNG, lambda _: heard.set())
     return heard
 
 
 def _within(seconds: float, work: Callable[..., None], *arguments: object) -> None:
     """What holds the run up, such as a dead mount, may hold up any write as well."""
-    thread = threading.Thread(target=work, args=arguments, name="watchdog", daemon=True)
-    thread.start()
-    thread.join(seconds)
+    futures.wait([background.submit("watchdog", work, *arguments)], seconds)
 
 
 def _stacks() -> str:
@@ -124,5 +172,5 @@ def _stacks() -> str:
     return "".join(
         f"Thread {names.get(ident, ident)}:\n{''.join(traceback.format_stack(frame))}"
         for ident, frame in sys._current_frames().items()
-        if names.get(ident) != "watchdog"
+        if names.get(ident) != "durax: watchdog"
     )
