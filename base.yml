@@ -272,7 +272,7 @@ early_stopping_min_delta: 0.0    # the smallest change that counts as an improve
 enable_checkpointing: true       # save, and resume from the newest good checkpoint
 async_checkpointing: true        # write in the background while training goes on
 checkpoint_period: 10000         # steps between rolling saves; 0 for none
-checkpoint_period_seconds: 0     # seconds between rolling saves; 0 for none
+checkpoint_period_seconds: auto  # seconds between rolling saves; 0 for none; auto saves every 900 s and keeps two, beside the others
 max_num_checkpoints_to_keep: None  # rolling saves that stay; None keeps all
 checkpoint_backup_period: 0      # steps between permanent saves; 0 for none
 checkpoint_backup_period_seconds: 0  # seconds between permanent saves; 0 for none

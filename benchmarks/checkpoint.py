@@ -41,7 +41,7 @@ def make_state(gigabytes: float) -> dict[str, Any]:
 def measure(state: Any, folder: str, rounds: int) -> dict[str, float]:
     """Median seconds. The first round warms everything up, and doesn't count."""
     config = durax.load_config(base_output_directory=folder, max_num_checkpoints_to_keep=1)
-    ours = Checkpointer(config, EventLog(config.run_dir, config.run_name, config.logging, 0))
+    ours = Checkpointer(config, EventLog(config.run_dir, config.run_name, config.logging, 0).emit)
     theirs = ocp.StandardCheckpointer()
     update = jax.jit(lambda tree: jax.tree.map(lambda x: x + 1, tree), donate_argnums=0)
     template = jax.tree.map(ocp.utils.to_shape_dtype_struct, state)

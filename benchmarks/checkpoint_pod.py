@@ -23,12 +23,14 @@ import jax
 import numpy as np
 import psutil
 
-from durax.checkpoint import files, store
-from durax.checkpoint.integrity import take_inventory
+from durax import background, storage
+from durax.checkpoint import store
+from durax.checkpoint.folder import REWOUND, CheckpointFolder
+from durax.checkpoint.manifest import take_inventory
 from durax.checkpoint.snapshot import HostArray
 from durax.parallel import hosts
 from durax.parallel.jax_internals import job_state
-from durax.storage import patience
+from durax.storage import disk
 
 POLLS = 2000
 
@@ -56,23 +58,23 @@ def commit(folder: str, host_count: int) -> None:
 def move_and_delete(folder: str, latency: float, requests_at_once: int) -> tuple[float, float]:
     """Seconds to set a checkpoint aside, and to delete it, where each change takes `latency`."""
 
-    class Mount(files.Disk):
-        def remove(self, path: str) -> None:
+    def slowed(change: Callable[..., None]) -> Callable[..., None]:
+        def wait_and_change(*arguments: object) -> None:
             time.sleep(latency)
-            super().remove(path)
+            change(*arguments)
 
-        def _move_file(self, source: str, target: str) -> None:
-            time.sleep(latency)
-            super()._move_file(source, target)
+        return wait_and_change
 
-    copy = f"{folder}-{requests_at_once}"
-    shutil.copytree(folder, copy)
+    checkpoints = CheckpointFolder(f"{folder}-{requests_at_once}")
+    shutil.copytree(folder, checkpoints.path(1))
+    changes = {name: slowed(getattr(disk.Disk, name)) for name in ("remove", "move_file")}
     with (
-        mock.patch.object(files, "_rename_folder", return_value=False),
-        mock.patch.object(patience, "REQUESTS_AT_ONCE", requests_at_once),
+        mock.patch.multiple(disk.Disk, **changes),
+        mock.patch.object(disk, "rename_folder", return_value=False),
+        mock.patch.object(background, "REQUESTS_AT_ONCE", requests_at_once),
     ):
-        moving = seconds_for(lambda: Mount().move(copy, f"{copy}.rewound"))
-        return moving, seconds_for(lambda: Mount().delete(f"{copy}.rewound"))
+        moving = seconds_for(lambda: checkpoints.set_aside(1, REWOUND))
+        return moving, seconds_for(lambda: checkpoints.delete(f"1{REWOUND}"))
 
 
 def start_coordinator() -> None:
@@ -142,11 +144,11 @@ def main() -> None:
         os.mkdir(folder := f"{scratch}/1")
         write_shares(folder, options.hosts, options.arrays)
         seconds = seconds_for(lambda: commit(folder, options.hosts))
-        count = len(files.Disk().sizes(folder))
+        count = len(storage.sizes(folder))
         rows[f"Merging and listing {count:,} files"] = f"{seconds:.2f} s", ""
         parallel, serial = (
             move_and_delete(folder, options.milliseconds / 1000, at_once)
-            for at_once in (patience.REQUESTS_AT_ONCE, 1)
+            for at_once in (background.REQUESTS_AT_ONCE, 1)
         )
     for name, ours, plain in zip(("Setting aside", "Deleting"), parallel, serial, strict=True):
         rows[name] = f"{ours:.2f} s", f"{plain / ours:.1f} times as long one by one"

@@ -30,7 +30,7 @@ class Run:
     def __init__(self, folder, state=None, **settings):
         self.config = config = tiny_config(folder, **{"eval_interval": 1} | settings)
         self.events = EventLog(config.run_dir, config.run_name, config.logging, 0)
-        self.checkpointer = Checkpointer(config, self.events)
+        self.checkpointer = Checkpointer(config, self.events.emit)
         self.registry = registry.open_registry(config.registry, config)
         self.upload = Upload(config, self.registry)
         if state:

@@ -23,6 +23,10 @@ class RetryableError(DuraxError):
     exit_code = 42
 
 
+class DamageError(DuraxError):
+    """A checkpoint is not what was written. Unlike after a storage error, a retry won't help."""
+
+
 class Preempted(DuraxError):
     """SIGTERM or SIGINT ended a fit, after the last finished step was saved."""
 

@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from durax.checkpoint import store
 from durax.checkpoint.checkpointer import Checkpointer
-from durax.checkpoint.files import names_in
+from durax.checkpoint.folder import CheckpointFolder
 from tests.helpers import tiny_config
 
 
@@ -72,7 +72,7 @@ class Job:
     def __init__(self, folder, lock=None, now=0.0, **settings):
         self.config = tiny_config(str(folder), **settings)
         self.emitted, self.now = [], now
-        self.checkpointer = Checkpointer(self.config, self, lambda: self.now, lock)
+        self.checkpointer = Checkpointer(self.config, self.emit, lambda: self.now, lock)
 
     def emit(self, event_type, step, **fields):
         self.emitted.append({"event_type": event_type, "step": step, **fields})
@@ -84,7 +84,7 @@ class Job:
         self, step, reasons=("period",), metrics=None, state=None, progress=None, **more
     ):
         state, progress = state or make_state(step), progress or {"rows": 8 * step}
-        self.checkpointer.save(step, state, progress, reasons, metrics, self.config, **more)
+        return self.checkpointer.save(step, state, progress, reasons, metrics, self.config, **more)
 
     def save(self, *arguments, **options):
         self.start_save(*arguments, **options)
@@ -95,7 +95,7 @@ class Job:
 
     def names(self):
         """Everything in checkpoints/."""
-        return set(names_in(f"{self.config.run_dir}/checkpoints"))
+        return set(CheckpointFolder(f"{self.config.run_dir}/checkpoints").names())
 
 
 def saved_run(folder, *steps, **settings):

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from durax.checkpoint import listing
+from durax.checkpoint import reading
 from durax.cli.main import run_command
 from tests.checkpoint.support import Job, flip_bit, largest_file, saved_run
 
@@ -75,7 +75,7 @@ def test_what_was_set_aside_is_mentioned_and_fails_only_a_run_with_nothing_else(
 
 def test_a_step_that_the_run_deletes_meanwhile_is_not_damage(tmp_path, command, monkeypatch):
     folder = saved_run(tmp_path, 2)
-    monkeypatch.setattr(listing, "find_checkpoints", lambda _: [f"{folder}/1", f"{folder}/2"])
+    monkeypatch.setattr(reading, "find_checkpoints", lambda _: [f"{folder}/1", f"{folder}/2"])
     code, out, _ = command(folder.parent, "--verify", "--json")
     assert (code, [entry["step"] for entry in json.loads(out)]) == (0, [2])
 
@@ -92,5 +92,5 @@ def test_listing_imports_no_array_library(tmp_path):
     command = [sys.executable, "-X", "importtime", "-m", "durax", "checkpoints"]
     done = subprocess.run([*command, saved_run(tmp_path, 1)], capture_output=True, text=True)
     imported = {line.split()[-1] for line in done.stderr.splitlines()}
-    assert "period" in done.stdout and "durax.checkpoint.listing" in imported
+    assert "period" in done.stdout and "durax.checkpoint.reading" in imported
     assert not imported & {"jax", "orbax", "tensorstore"}

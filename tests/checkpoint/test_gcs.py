@@ -2,18 +2,18 @@ import gc
 import itertools
 import json
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from durax import storage
+from durax.checkpoint import durable
 from durax.checkpoint import lock as locks
-from durax.checkpoint import writer
-from durax.checkpoint.files import files_at
 from durax.checkpoint.lock import RunLock
 from durax.cli.main import run_command
 from durax.errors import DuraxError, InputError, RetryableError
 from durax.logging import JsonLinesWriter, cloud_object, read_json_lines
-from durax.storage import patience
+from durax.storage import retries
 from tests import gcs
 from tests.checkpoint.support import Job, assert_same, make_mesh, make_state, stalled_writes
 from tests.logging.waiting import wait_until
@@ -44,8 +44,7 @@ def test_orbax_reads_a_download(gcs_bucket, tmp_path):
     import orbax.checkpoint as ocp
 
     [info] = Job(gcs_bucket).save(1)
-    for name in files_at(info.path).sizes(info.path):
-        storage.write_atomically(tmp_path / name, storage.path(f"{info.path}/{name}").read_bytes())
+    storage.copy(info.path, tmp_path)
     assert_same(ocp.PyTreeCheckpointer().restore(tmp_path), make_state(1))
 
 
@@ -53,14 +52,14 @@ def test_damage_is_set_aside_and_the_step_is_saved_again(gcs_bucket):
     first = Job(gcs_bucket)
     first.save(1)
     [info] = first.save(2)
-    sizes = files_at(info.path).sizes(info.path)
-    data = storage.path(f"{info.path}/{max(sizes, key=sizes.get)}")
-    data.write_bytes(data.read_bytes()[::-1])
+    sizes = storage.sizes(info.path)
+    data = f"{info.path}/{max(sizes, key=sizes.get)}"
+    storage.write_atomically(data, storage.read(data)[::-1])
     job = Job(gcs_bucket)
     assert job.restore().step == 1
     job.save(2)
     assert job.names() == {"1", "2", "2.corrupt"}
-    assert files_at(info.path).sizes(f"{info.path}.corrupt") == sizes
+    assert storage.sizes(f"{info.path}.corrupt") == sizes
     assert_same(Job(gcs_bucket).restore().state, make_state(2))
 
 
@@ -107,9 +106,10 @@ def test_an_outage_at_a_restart_is_not_damage(gcs_bucket):
         pytest.param("stall", "values", 1, marks=pytest.mark.slow),  # TensorStore's 10 s are fixed
     ],
 )
-def test_a_save_rides_out_stalls_and_throttling(gcs_bucket, monkeypatch, fault, target, times):
-    monkeypatch.setattr(patience, "SHARE_OF_TIME_LEFT", 0.8)
-    monkeypatch.setattr(patience, "SECONDS_OF_SILENCE", 1)
+def test_a_save_rides_out_stalls_and_throttling(
+    gcs_bucket, monkeypatch, full_retries, fault, target, times
+):
+    monkeypatch.setattr(retries, "SECONDS_OF_SILENCE", 1)
     faults = [fault] * times
     job = Job(gcs_bucket, checkpoint_timeout_seconds=120)
 
@@ -126,32 +126,45 @@ def test_a_save_rides_out_stalls_and_throttling(gcs_bucket, monkeypatch, fault, 
 
 
 @pytest.mark.parametrize("seconds_left", [(900, 890, 880), (30, 29.9, 29.8)])
-def test_a_save_commits_while_its_patience_shrinks(gcs_bucket, monkeypatch, seconds_left):
+def test_a_save_commits_while_its_time_runs_down(gcs_bucket, monkeypatch, seconds_left):
     # With much time left the number of retries falls, and with little their pauses shorten.
-    monkeypatch.setattr(patience, "seconds", itertools.cycle(seconds_left).__next__)
+    monkeypatch.setattr(retries, "seconds_to_retry", itertools.cycle(seconds_left).__next__)
     Job(gcs_bucket).save(1)
     assert_same(Job(gcs_bucket).restore().state, make_state(1))
 
 
 def test_routine_saves_wait_for_a_stuck_one_while_training_goes_on(gcs_bucket, monkeypatch):
-    monkeypatch.setattr(writer, "STUCK_SECONDS", 0.1)
+    monkeypatch.setattr(durable, "STUCK_SECONDS", 0.1)
     job = Job(gcs_bucket)
     with stalled_writes():
-        for step in (1, 2, 3):
-            job.start_save(step)
+        assert [job.start_save(step) for step in (1, 2, 3)] == [True, False, False]
         assert job.checkpointer.timers() == (False, False)
     assert [info.step for info in job.checkpointer.wait()] == [1]
-    assert [job.checkpointer.timers() for _ in range(2)] == [(True, False), (False, False)]
+    assert job.checkpointer.reasons(5, (False, False), None) == ["period"]
+    assert [info.reasons for info in job.save(5, ["backup"])] == [("backup", "period")]
+    assert job.checkpointer.reasons(6, (False, False), None) == []
 
 
-def test_a_checkpoint_counts_only_once_its_metrics_are_stored(gcs_bucket, monkeypatch):
+def test_a_fits_last_save_is_not_postponed(gcs_bucket, monkeypatch):
+    monkeypatch.setattr(durable, "STUCK_SECONDS", 0.01)
+    job = Job(gcs_bucket)
+    with ThreadPoolExecutor() as pool, stalled_writes():
+        job.start_save(1)
+        last = pool.submit(job.save, 2, is_last=True)
+        time.sleep(0.2)
+    assert [info.step for info in last.result()] == [1, 2]
+
+
+def test_a_checkpoint_counts_only_once_its_metrics_are_stored(
+    gcs_bucket, monkeypatch, full_retries
+):
     job, location, outage = Job(gcs_bucket), f"{gcs_bucket}/metrics.jsonl", ["refuse"]
     gcs.emulator().fault = lambda request: "metrics" in request.path and "".join(outage)
     monkeypatch.setattr(cloud_object, "FLUSH_SECONDS", 120)
     metrics = JsonLinesWriter(location)
     metrics.write({"step": 1})
     job.start_save(1, before_commit=metrics.hurry())
-    wait_until(storage.path(f"{job.config.run_dir}/checkpoints/1/commit_success.txt").exists)
+    wait_until(lambda: storage.exists(f"{job.config.run_dir}/checkpoints/1/commit_success.txt"))
     time.sleep(0.5)
     assert job.names() == {"1.unfinished"}
     outage.clear()
@@ -164,7 +177,7 @@ def test_setting_aside_goes_on_where_an_outage_cut_it_off(gcs_bucket):
     job, server = Job(gcs_bucket), gcs.emulator()
     job.save(1)
     [info] = job.save(2)
-    sizes, deletions = files_at(info.path).sizes(info.path), itertools.count()
+    sizes, deletions = storage.sizes(info.path), itertools.count()
     server.fault = lambda request: "refuse" * (request.method == "DELETE" and next(deletions) >= 4)
     with pytest.raises(RetryableError):
         job.checkpointer.rewind(1, None, "rewind")
@@ -172,7 +185,7 @@ def test_setting_aside_goes_on_where_an_outage_cut_it_off(gcs_bucket):
     assert Job(gcs_bucket).restore().step == 1
     assert sum("copyTo" in request.path for request in server.requests) == len(sizes) - 4
     assert job.names() == {"1", "2.rewound"}
-    assert files_at(info.path).sizes(f"{info.path}.rewound") == sizes
+    assert storage.sizes(f"{info.path}.rewound") == sizes
 
 
 def test_a_live_job_is_told_from_a_dead_one(gcs_bucket, monkeypatch):
@@ -230,8 +243,8 @@ def test_collecting_a_dropped_lock_holds_up_no_request_and_frees_the_run(gcs_buc
             gc.collect()
 
     gcs.emulator().fault = collect
-    assert files_at(gcs_bucket).read(f"{gcs_bucket}/unrelated") is None
+    assert storage.read_or_none(f"{gcs_bucket}/unrelated") is None
     monkeypatch.setattr(locks, "_LOOKS_MISSED_BY_A_FROZEN_JOB", 20)
     (lock := RunLock(f"{gcs_bucket}/default")).acquire(take_over=False)
     lock.release()
-    assert files_at(gcs_bucket).read(f"{gcs_bucket}/default/.lock") is None
+    assert storage.read_or_none(f"{gcs_bucket}/default/.lock") is None

@@ -8,10 +8,12 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from durax.checkpoint import files, manifest, store
-from durax.checkpoint.manifest import DamageError, Manifest
+from durax import storage
+from durax.checkpoint import manifest, store
+from durax.checkpoint.manifest import Manifest
 from durax.checkpoint.reading import open_checkpoint
-from durax.errors import DuraxError, InputError, RetryableError
+from durax.errors import DamageError, DuraxError, InputError, RetryableError
+from durax.storage.disk import Disk
 from tests.checkpoint.support import (
     Job,
     assert_same,
@@ -95,9 +97,11 @@ def test_what_a_killed_job_left_is_cleared(tmp_path):
 
 @pytest.mark.parametrize(
     ("owner", "name"),
-    [(files.Disk, "names"), (files.Disk, "sizes"), (files.Disk, "read"), (store, "open_arrays")],
+    [(Disk, "names"), (Disk, "sizes"), (Disk, "read"), (store, "open_arrays")],
 )
-def test_a_storage_error_is_retried_and_is_never_damage(tmp_path, monkeypatch, owner, name):
+def test_a_storage_error_is_retried_and_is_never_damage(
+    tmp_path, monkeypatch, full_retries, owner, name
+):
     folder, real, failures = saved_run(tmp_path, 1, 2), getattr(owner, name), []
 
     def flaky(*arguments):
@@ -109,7 +113,7 @@ def test_a_storage_error_is_retried_and_is_never_damage(tmp_path, monkeypatch, o
     failures += [OSError(errno.EIO, "Input/output error")] * 2
     assert Job(tmp_path).restore().step == 2
     failures += [OSError(errno.EIO, "Input/output error")] * 100
-    with pytest.raises(RetryableError, match="Input/output error"):
+    with storage.retry_limit(0.1), pytest.raises(RetryableError, match="Input/output error"):
         Job(tmp_path).restore()
     assert sorted(os.listdir(folder)) == ["1", "2"]
 
@@ -171,16 +175,18 @@ def test_parameters_load_in_another_type_but_not_in_another_shape(tmp_path):
         saved.load(template_of({"params": {"bias": jnp.zeros(3)}}))
 
 
-def test_a_reader_falls_back_within_a_run_only_and_changes_nothing(tmp_path):
-    folder, template = saved_run(tmp_path, 1, 2, 3), template_of(make_state(0))
-    flip_bit(largest_file(folder / "2"))
-    os.unlink(folder / "3/_METADATA")
-    saved = open_checkpoint(folder.parent)
+def test_a_reader_takes_no_older_weights_unasked_and_changes_nothing(tmp_path):
+    folder, template = saved_run(tmp_path, 1, 2), template_of(make_state(0))
+    for damage in (flip_bit, os.unlink):
+        damage(largest_file(folder / "2"))
+        with pytest.raises(DamageError, match=r"checkpoints/2 is damaged.* name .*checkpoints/1"):
+            open_checkpoint(folder.parent).load(template)
+        with pytest.raises(DamageError, match="checkpoints/2 is damaged"):
+            open_checkpoint(folder / "2").load(template)
+    saved = open_checkpoint(folder / "1")
     assert_same(saved.load(template), make_state(1))
     assert (saved.info.step, saved.progress) == (1, {"rows": 8})
-    with pytest.raises(DamageError, match="checkpoints/2 is damaged"):
-        open_checkpoint(folder / "2").load(template)
-    assert sorted(os.listdir(folder)) == ["1", "2", "3"]
+    assert sorted(os.listdir(folder)) == ["1", "2"]
 
 
 def test_a_reader_names_a_place_without_checkpoints(tmp_path):

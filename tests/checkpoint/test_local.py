@@ -1,9 +1,11 @@
+import os
 import shutil
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from durax.errors import RetryableError
+from durax.errors import InputError, RetryableError
 from tests.checkpoint.support import (
     Job,
     assert_same,
@@ -63,7 +65,7 @@ def test_a_lost_folder_costs_only_the_steps_since_the_durable_save(start, saved,
 def test_what_an_earlier_run_of_the_name_left_is_not_taken(start, saved, tmp_path):
     shutil.rmtree(tmp_path / "runs")
     job = start()
-    assert (job.checkpointer.saved_config(), job.restore()) == (None, None)
+    assert (job.checkpointer.newest_manifest(), job.restore()) == (None, None)
     job.save(2, ["local"])
     assert start().restore().step == 2
     assert [path.name for path in saved.iterdir()] == ["2"]
@@ -79,8 +81,7 @@ def test_steps_that_a_job_on_other_hosts_has_abandoned_are_not_taken(start, save
 def test_a_rewind_voids_later_local_steps_also_on_a_host_that_was_away(start, saved, tmp_path):
     job = start()
     job.restore()
-    job.checkpointer.mark_good(5)
-    assert job.checkpointer.known_good(before=9) == [3, 4]
+    assert job.checkpointer.rollback_steps() == [3, 4, 6]
     shutil.move(saved / "6", tmp_path / "away")
     job.checkpointer.rewind(4, (5, 6), "rollback")
     shutil.move(tmp_path / "away", saved / "6")
@@ -116,3 +117,25 @@ def test_a_full_local_disk_only_warns(start, saved, caplog):
     assert "File too large" in job.events("local_failed")[0]["cause"]
     assert "going on without the local checkpoint of step 8" in caplog.text
     assert start().restore().step == 6
+
+
+@pytest.mark.parametrize("reason", ["best", "backup", "phase"])
+@pytest.mark.parametrize("later", ["local", "preemption"])
+def test_no_local_save_overtakes_one_that_only_its_own_step_can_make(start, reason, later):
+    job = start(checkpoint_timeout_seconds=60)
+    with ThreadPoolExecutor() as pool, stalled_writes():
+        job.start_save(1, [reason])
+        last = pool.submit(job.save, 2, [later])
+        time.sleep(0.3)
+    last.result()
+    commits = [event for event in job.emitted if event["event_type"].endswith("commit")]
+    assert [event["step"] for event in commits[:2]] == [1, 2]
+
+
+def test_the_local_folder_is_its_owners_alone(start, saved, monkeypatch):
+    assert saved.parent.stat().st_mode & 0o777 == 0o700
+    saved.parent.chmod(0o755)  # as an earlier release left it
+    assert start().restore().step == 6 and saved.parent.stat().st_mode & 0o777 == 0o700
+    monkeypatch.setattr(os, "geteuid", lambda: saved.stat().st_uid + 1)
+    with pytest.raises(InputError, match=r"another user.*local_checkpoint_directory"):
+        start().restore()

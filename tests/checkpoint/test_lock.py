@@ -3,6 +3,7 @@ import fcntl
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 
@@ -73,7 +74,7 @@ def test_a_job_whose_folder_was_made_anew_commits_nothing_there(tmp_path):
         wait_until(suspended.names)
         shutil.rmtree(tmp_path / "default")
         (new_lock := RunLock(f"{tmp_path}/default")).acquire()
-        Job(tmp_path, new_lock).checkpointer.saved_config()
+        Job(tmp_path, new_lock).checkpointer.newest_manifest()
     with pytest.raises(DuraxError, match=r"a newer job") as caught:
         suspended.checkpointer.wait()
     assert caught.value.exit_code == 1
@@ -99,8 +100,9 @@ def no_locks(*_):
 def test_without_locks_across_hosts_the_older_job_stops(tmp_path, monkeypatch, flock):
     monkeypatch.setattr(fcntl, "flock", flock)
     older, newer = RunLock(str(tmp_path)), RunLock(str(tmp_path))
+    monkeypatch.setattr(socket, "gethostname", lambda: "gpu-12")
     older.acquire()
-    monkeypatch.setattr(locks.socket, "gethostname", lambda: "another-host")
+    monkeypatch.setattr(socket, "gethostname", lambda: "gpu-1")
     with pytest.raises(InputError, match="another job"):
         newer.acquire(take_over=False)
     newer.acquire()
@@ -109,18 +111,18 @@ def test_without_locks_across_hosts_the_older_job_stops(tmp_path, monkeypatch, f
         older.confirm()
 
 
-def test_a_name_that_the_mount_refused_is_written_again(tmp_path, monkeypatch):
+def test_a_name_that_the_mount_refused_is_written_again(tmp_path, monkeypatch, full_retries):
     monkeypatch.setattr(fcntl, "flock", no_locks)
     older, newer = RunLock(str(tmp_path)), RunLock(str(tmp_path))
     older.acquire()
-    older_name, store = (tmp_path / ".lock").read_bytes(), locks.store_open_file
+    older_name, store = (tmp_path / ".lock").read_bytes(), locks.sync_open_file
 
     def refuse_once(descriptor):
-        monkeypatch.setattr(locks, "store_open_file", store)
+        monkeypatch.setattr(locks, "sync_open_file", store)
         (tmp_path / ".lock").write_bytes(older_name)
         raise OSError(errno.ESTALE, "Stale file handle")
 
-    monkeypatch.setattr(locks, "store_open_file", refuse_once)
+    monkeypatch.setattr(locks, "sync_open_file", refuse_once)
     newer.acquire()
     newer.confirm()
     assert (tmp_path / ".lock").read_bytes() != older_name

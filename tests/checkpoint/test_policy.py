@@ -20,7 +20,7 @@ policies = st.builds(
     make_policy,
     mode=st.sampled_from(["min", "max"]),
     checkpoint_period=st.integers(0, 5),
-    checkpoint_period_seconds=st.sampled_from([0, 5, 12]),
+    checkpoint_period_seconds=st.sampled_from([0, 5, 12, "auto"]),
     checkpoint_backup_period=st.integers(0, 9),
     checkpoint_backup_period_seconds=st.sampled_from([0, 30]),
     checkpoint_keep_best=st.integers(0, 3),
@@ -28,7 +28,7 @@ policies = st.builds(
 )
 scores = st.none() | st.sampled_from([math.nan, math.inf, -math.inf]) | st.integers(0, 6).map(float)
 # Each step's seconds, and its score if it was evaluated.
-runs = st.lists(st.tuples(st.integers(1, 8), scores), min_size=1, max_size=40)
+runs = st.lists(st.tuples(st.integers(1, 8) | st.just(500), scores), min_size=1, max_size=40)
 
 
 def play(policy, run):
@@ -53,6 +53,7 @@ def test_exactly_the_newest_the_rolling_the_backups_and_the_best_are_kept(policy
     keys, sign = policy.checkpoint, 1 if policy.evaluation.monitor_mode == "min" else -1
     for step, (_, written, kept) in enumerate(play(policy, run), 1):
         rolling = [save.step for save in written if {"period", "timer"} & set(save.reasons)]
+        autosaves = [save.step for save in written if "autosave" in save.reasons]
         ranked = sorted(
             (sign * score, at)
             for at, (_, score) in enumerate(run[:step], 1)
@@ -61,6 +62,7 @@ def test_exactly_the_newest_the_rolling_the_backups_and_the_best_are_kept(policy
         assert kept == {
             *(save.step for save in written[-1:]),
             *rolling[::-1][: keys.max_num_checkpoints_to_keep],
+            *autosaves[::-1][:2][: keys.max_num_checkpoints_to_keep],
             *(save.step for save in written if "backup" in save.reasons),
             *(at for _, at in ranked[: keys.checkpoint_keep_best]),
         }
@@ -79,8 +81,8 @@ def test_a_period_in_steps_saves_its_multiples(policy, run):
 @given(st.integers(1, 30), runs, st.sampled_from(["timer", "backup"]))
 def test_a_period_in_seconds_saves_the_first_step_after_it(period, run, reason):
     key = {"timer": "checkpoint_period_seconds", "backup": "checkpoint_backup_period_seconds"}
-    last = 0
-    for step, (now, written, _) in enumerate(play(make_policy(**{key[reason]: period}), run), 1):
+    last, policy = 0, make_policy(**{"checkpoint_period_seconds": 0, key[reason]: period})
+    for step, (now, written, _) in enumerate(play(policy, run), 1):
         saved = [save.reasons for save in written if save.step == step]
         assert saved == ([[reason]] if now - last >= period else [])
         last = now if saved else last
@@ -88,16 +90,16 @@ def test_a_period_in_seconds_saves_the_first_step_after_it(period, run, reason):
 
 @seeded
 @given(st.integers(1, 5), st.integers(1, 12), st.integers(1, 3))
-def test_a_sound_save_stays_and_moves_on_however_late_the_vouching(period, lag, keep):
+def test_a_good_save_stays_and_moves_on_however_late_the_proof(period, lag, keep):
     policy, kept = make_policy(max_num_checkpoints_to_keep=keep), {}
     for step in range(1, 80):
         if step % period == 0:
             kept[step] = Save(step, ["period"], {})
-        for expired in policy.expired(kept.values(), vouched=step - lag):
+        for expired in policy.expired(kept.values(), good_step=step - lag):
             del kept[expired]
         assert len(kept) <= keep + 2
         if step >= period + lag:
-            assert any(step - 2 * (lag + period) < sound <= step - lag for sound in kept)
+            assert any(step - 2 * (lag + period) < good <= step - lag for good in kept)
 
 
 def test_a_phases_end_is_kept_for_good_and_pushes_no_other_out():
@@ -108,7 +110,12 @@ def test_a_phases_end_is_kept_for_good_and_pushes_no_other_out():
 
 
 def test_a_step_that_is_due_several_times_has_every_reason():
-    policy = make_policy(checkpoint_period=2, checkpoint_backup_period=4, checkpoint_keep_best=1)
+    periods = {
+        "checkpoint_period": 2,
+        "checkpoint_period_seconds": 1,
+        "checkpoint_backup_period": 4,
+    }
+    policy = make_policy(**periods, checkpoint_keep_best=1)
     reasons = policy.reasons(4, (True, True), {METRIC: 1.0}, [])
     assert reasons == ["period", "timer", "backup", "best"]
 

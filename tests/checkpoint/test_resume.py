@@ -242,7 +242,7 @@ def test_a_full_disk_ends_the_fit_within_a_few_steps(straight, tmp_path, monkeyp
         monkeypatch.setattr(store, "write_share", write)
 
     def wait_for_the_writer(_):
-        while any(thread.name == "the save of step 8" for thread in threading.enumerate()):
+        while any(thread.name.endswith("the save of step 8") for thread in threading.enumerate()):
             time.sleep(0.01)
 
     train(tmp_path, fit=4)

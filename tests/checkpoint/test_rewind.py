@@ -13,7 +13,9 @@ from durax.logging import EventLog, read_events
 from tests.checkpoint.support import (
     Job,
     assert_same,
+    flip_bit,
     killed_after,
+    largest_file,
     make_state,
     refuse_to_rename_folders,
     saved_run,
@@ -127,7 +129,7 @@ def test_a_rollback_in_the_same_process(tmp_path):
     job.checkpointer.mark_good(1)
     job.save(2)
     job.start_save(3)
-    assert job.checkpointer.known_good(before=4) == [1]
+    assert job.checkpointer.rollback_steps() == [1, 2, 3]
     job.checkpointer.rewind(1, (2, 4), "rollback")
     assert_same(job.restore().state, make_state(1))
     assert job.checkpointer.rewinds() == [{"to": 1, "skip": [2, 4], "cause": "rollback"}]
@@ -142,3 +144,74 @@ def test_a_damaged_or_newer_record_is_never_taken_for_none(run, tmp_path):
     (run / "rewinds.json").write_text(json.dumps({"format_version": 2}))
     with pytest.raises(InputError, match="format version 2"):
         Job(tmp_path).restore()
+
+
+@pytest.mark.parametrize("start", [0, 50])
+def test_a_rollback_to_the_start_needs_no_checkpoint(tmp_path, start):
+    job = Job(tmp_path)
+    events = EventLog(job.config.run_dir, "default", job.config.logging, 0)
+    for saves_first in (False, True):
+        if saves_first:
+            job.save(start + 2)
+            events.emit("commit", start + 2)
+        job.checkpointer.rewind(start, (start + 1, start + 3), "rollback")
+        assert job.restore() is None and Job(tmp_path).restore() is None
+    events.close()
+    assert job.names() == {f"{start + 2}.rewound"}
+
+
+@pytest.fixture
+def with_weights_set(tmp_path):
+    """Step 4 was trained and proved good. Then other weights took its place, twice."""
+    job = Job(tmp_path, max_num_checkpoints_to_keep=1)
+    job.save(4)
+    job.checkpointer.mark_good(4)
+    for seed in (7, 8):
+        job.save(4, ["completion", "set_params"], state=make_state(seed))
+    assert job.names() == {"4", "4.superseded"}
+    return job
+
+
+def test_what_set_params_replaced_stays_until_a_later_step_is_good(with_weights_set):
+    job = with_weights_set
+    job.checkpointer.mark_good(4)
+    job.save(5)
+    assert job.names() == {"4", "4.superseded", "5"}
+    job.checkpointer.mark_good(5)
+    job.checkpointer.close()
+    assert job.names() == {"5"}
+
+
+def test_a_rollback_keeps_weights_that_were_set_and_a_rewind_undoes_them(
+    with_weights_set, tmp_path
+):
+    with_weights_set.checkpointer.rewind(4, (5, 6), "rollback")
+    assert_same(with_weights_set.restore().state, make_state(8))
+    for _ in range(2):
+        rewind(tmp_path, "--to 4")
+        assert_same(Job(tmp_path).restore().state, make_state(4))
+    assert Job(tmp_path).names() == {"4", "4.rewound"}
+
+
+def test_a_rewind_past_weights_that_were_set_leaves_neither(with_weights_set, tmp_path):
+    rewind(tmp_path, "--to 0")
+    assert Job(tmp_path).restore() is None
+    assert Job(tmp_path).names() == {"4.rewound", "4.rewound-2"}
+
+
+def test_what_set_params_replaced_stands_in_for_damage(with_weights_set, tmp_path):
+    flip_bit(largest_file(tmp_path / "default/checkpoints/4"))
+    assert_same(Job(tmp_path).restore().state, make_state(4))
+
+
+def test_a_kill_while_weights_that_were_set_are_saved_loses_nothing(tmp_path):
+    saved_run(tmp_path / "original", 4)
+    for changes in itertools.count():
+        folder, has_ended = shutil.copytree(tmp_path / "original", tmp_path / str(changes)), False
+        with killed_after(changes):
+            has_ended = bool(Job(folder).save(4, ["set_params"], state=make_state(7)))
+        rewind(folder, "--to 4")
+        assert_same(Job(folder).restore().state, make_state(4))
+        if has_ended:
+            break
+    assert changes >= 3

@@ -10,8 +10,7 @@ import optax
 import pytest
 
 from durax.checkpoint import store
-from durax.checkpoint.architecture import check_architecture
-from durax.checkpoint.listing import list_checkpoints
+from durax.checkpoint.reading import list_checkpoints
 from durax.errors import ConfigError, DuraxError, InputError, RetryableError
 from durax.parallel import hosts
 from tests.checkpoint.support import (
@@ -30,7 +29,7 @@ METRIC = "eval/avg_loss"
 
 def test_a_new_run_has_nothing_to_restore(tmp_path):
     job = Job(tmp_path)
-    assert (job.checkpointer.saved_config(), job.restore(), job.emitted) == (None, None, [])
+    assert (job.checkpointer.newest_manifest(), job.restore(), job.emitted) == (None, None, [])
 
 
 @pytest.mark.parametrize("shape", [(2, 2), (1, 1), (8, 1), (1, 8), (4, 2)])
@@ -231,15 +230,6 @@ def test_processes_that_do_not_share_the_folder_commit_nothing(tmp_path, monkeyp
     assert job.names() == set()
 
 
-def test_another_model_is_refused_with_the_key_and_both_values(tmp_path):
-    saved_run(tmp_path, 1)
-    job = Job(tmp_path, base_emb_dim=64)
-    with pytest.raises(ConfigError, match=r"base_emb_dim=64 .*saved with base_emb_dim=32"):
-        job.restore()
-    assert job.names() == {"1"}
-    assert Job(tmp_path, learning_rate=0.5, dropout_rate=0.1).restore().step == 1
-
-
 def test_a_changed_plug_in_is_refused_only_if_the_arrays_do_not_fit(tmp_path):
     saved_run(tmp_path, 1)
     job, template = Job(tmp_path, optimizer_factory="optax:lion"), template_of(make_state(0))
@@ -247,14 +237,6 @@ def test_a_changed_plug_in_is_refused_only_if_the_arrays_do_not_fit(tmp_path):
     template["opt_state"] = {"nu": template["opt_state"]["mu"]}
     with pytest.raises(ConfigError, match=r'optax:lion .*saved with optimizer_factory=""'):
         job.checkpointer.restore_latest(template)
-
-
-def test_a_key_that_an_old_checkpoint_lacks_had_its_default(tmp_path):
-    plain, changed = Job(tmp_path).config, Job(tmp_path, mup_base_emb_dim=16).config
-    old = {key: value for key, value in plain.values().items() if key != "mup_base_emb_dim"}
-    check_architecture(plain, old, "it")
-    with pytest.raises(ConfigError, match="saved with mup_base_emb_dim=None"):
-        check_architecture(changed, old, "it")
 
 
 def test_a_part_that_was_not_saved_is_named_and_left_out(tmp_path):
@@ -296,7 +278,7 @@ def test_a_process_that_saves_nothing_deletes_and_writes_nothing(tmp_path):
     assert contents() == before
 
 
-def test_the_last_sound_save_stays_until_the_next_has_proved_sound_also_over_a_restart(tmp_path):
+def test_the_last_good_save_stays_until_the_next_has_proved_good_also_over_a_restart(tmp_path):
     job = Job(tmp_path, max_num_checkpoints_to_keep=1)
     job.save(1)
     job.checkpointer.mark_good(1)
@@ -304,19 +286,51 @@ def test_the_last_sound_save_stays_until_the_next_has_proved_sound_also_over_a_r
     job = Job(tmp_path, max_num_checkpoints_to_keep=1)
     job.restore()
     job.save(3)
-    assert (job.checkpointer.known_good(before=9), job.names()) == ([1], {"1", "2", "3"})
+    assert (job.checkpointer.rollback_steps(), job.names()) == ([1, 2, 3], {"1", "2", "3"})
     job.checkpointer.mark_good(3)
-    assert (job.checkpointer.known_good(before=9), job.names()) == ([3], {"3"})
-    assert job.checkpointer.known_good(before=3) == []
+    assert (job.checkpointer.rollback_steps(), job.names()) == ([3], {"3"})
 
 
-def test_other_weights_for_a_vouched_step_are_not_vouched_for(tmp_path):
+@pytest.mark.parametrize("restarts", [False, True])
+def test_other_weights_for_a_good_step_are_not_known_to_be_good(tmp_path, restarts):
     job = Job(tmp_path)
     for step in (1, 2):
         job.save(step)
         job.checkpointer.mark_good(step)
     job.save(2, state=make_state(7))
-    assert job.checkpointer.known_good(9) == Job(tmp_path).checkpointer.known_good(9) == [1]
+    job = Job(tmp_path) if restarts else job
+    job.checkpointer.set_policy(Job(tmp_path, max_num_checkpoints_to_keep=1).config)
+    job.restore()
+    job.save(3)
+    job.save(4)
+    assert job.names() == {"1", "2", "4"}  # the last good one, the first unproven and the newest
+
+
+def test_by_default_two_timed_saves_stay_and_push_no_other_out(tmp_path):
+    job, saved = Job(tmp_path, checkpoint_period=2, max_num_checkpoints_to_keep=2), []
+    for step, minutes in enumerate([14, 15, 29, 30, 45, 45, 60, 75, 90], 1):
+        job.now = 60 * minutes
+        if step == 5:
+            job.checkpointer.set_policy(Job(tmp_path, max_num_checkpoints_to_keep=2).config)
+        if reasons := job.checkpointer.reasons(step, job.checkpointer.timers(), None):
+            saved += [(info.step, *info.reasons) for info in job.save(step, reasons)]
+    asked_for = [(2, "period", "autosave"), (4, "period", "autosave")]
+    assert saved == [*asked_for, *((step, "autosave") for step in (5, 7, 8, 9))]
+    assert job.names() == {"2", "4", "8", "9"}
+
+
+@pytest.mark.parametrize(("seconds", "kept"), [(900, {"1", "2", "3"}), (0, set())])
+def test_a_timer_that_the_user_set_makes_rolling_saves(tmp_path, seconds, kept):
+    job = Job(tmp_path, checkpoint_period_seconds=seconds)
+    for step in (1, 2, 3):
+        job.now += 900
+        job.save(step, job.checkpointer.reasons(step, job.checkpointer.timers(), None))
+    assert job.names() == kept
+
+
+def test_a_bug_in_a_save_is_no_reason_for_a_restart(tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        Job(tmp_path).save(1, before_commit=lambda: 1 / 0)
 
 
 def test_the_host_copy_is_freed_without_the_garbage_collector(tmp_path, monkeypatch):

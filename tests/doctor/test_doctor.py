@@ -6,12 +6,12 @@ import time
 import jax
 import pytest
 
-from durax.checkpoint.files import Disk
 from durax.cli.main import run_command
 from durax.doctor import hardware, output, training
 from durax.kernels import blockwise_attention, self_check
 from durax.parallel import accelerators
 from durax.parallel.mesh import create_mesh
+from durax.storage.disk import Disk
 from tests.helpers import run_job, tiny_arguments, tiny_config
 
 

@@ -1,13 +1,10 @@
 """Whether a saved state fits the model and the optimizer of a config."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from durax.checkpoint.manifest import Manifest
 from durax.checkpoint.snapshot import named_leaves
 from durax.config import Config, stored
-from durax.config.schema import ARCHITECTURE_KEYS
-from durax.errors import ConfigError
 
 # These may change while the arrays stay the same, as when a user's module is renamed.
 _KEYS_THAT_SHAPE_ARRAYS = (
@@ -20,15 +17,6 @@ _KEYS_THAT_SHAPE_ARRAYS = (
 )
 
 
-def check_architecture(config: Config, saved: Mapping[str, Any], source: str) -> None:
-    """Refuse to go on from a state that another model or optimizer made."""
-    values, saved = config.values(), stored(saved)
-    for key in (*ARCHITECTURE_KEYS, "opt_type"):
-        unresolved = key == "vocab_size" and -1 in (values[key], saved[key])
-        if saved[key] != values[key] and not unresolved:
-            raise _was_saved_with(config, key, saved[key], source)
-
-
 def check_arrays_fit(config: Config, manifest: Manifest, template: Any, source: str) -> None:
     """If the checkpoint lacks an array of `template`, name the changed key that is behind it."""
     shapes = {name: tuple(array["shape"]) for name, array in manifest.arrays.items()}
@@ -37,10 +25,6 @@ def check_arrays_fit(config: Config, manifest: Manifest, template: Any, source: 
         values, saved = config.values(), stored(manifest.config)
         for key in _KEYS_THAT_SHAPE_ARRAYS:
             if saved[key] != values[key]:
-                raise _was_saved_with(config, key, saved[key], source)
-
-
-def _was_saved_with(config: Config, key: str, value: Any, source: str) -> ConfigError:
-    shown = '""' if value == "" else value
-    problem = f"{source} was saved with {key}={shown}. Use that value, or another run_name."
-    return config.error(problem, key)
+                shown = '""' if saved[key] == "" else saved[key]
+                problem = f"{source} was saved with {key}={shown}"
+                raise config.error(f"{problem}. Use that value, or another run_name.", key)

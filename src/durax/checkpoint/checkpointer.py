@@ -1,124 +1,153 @@
-"""What the training loop calls to save and to resume. Every process makes the same calls."""
+"""What the training loop calls to save and to resume. Every process makes the same calls.
 
-import contextlib
+The policy says when to save, `Checkpointer.save` what, and the tiers where.
+"""
+
 import dataclasses
 import json
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from durax import storage
-from durax.checkpoint.architecture import check_architecture, check_arrays_fit
-from durax.checkpoint.archive import Archive
-from durax.checkpoint.background import Task
+from durax.checkpoint.architecture import check_arrays_fit
+from durax.checkpoint.durable import DurableTier, orbax_span
 from durax.checkpoint.local import LocalTier
 from durax.checkpoint.lock import RunLock
 from durax.checkpoint.manifest import CheckpointInfo, Manifest
 from durax.checkpoint.policy import (
+    AUTOSAVE,
     BACKUP,
+    BEST,
     LOCAL,
     NONFINITE,
-    PERIOD,
     PERMANENT,
-    PHASE,
     PREEMPTION,
-    TIMER,
+    ROUTINE,
     Policy,
     Timers,
+    finite_steps,
     is_rolling,
 )
-from durax.checkpoint.retention import Retention
 from durax.checkpoint.rewinds import Rewind
 from durax.checkpoint.snapshot import take_snapshot
-from durax.checkpoint.writer import COPY, Order, Writer, timing
+from durax.checkpoint.tier import Emit, SaveRequest
 from durax.config import Config, storable
 from durax.errors import DuraxError
-from durax.logging import EventLog
 from durax.parallel import hosts
 
 logger = logging.getLogger(__name__)
 
 
 class Restored(NamedTuple):
-    step: int
     state: Any
-    progress: dict[str, Any]
+    manifest: Manifest
     info: CheckpointInfo
-    missing: tuple[str, ...] = ()  # the template's parts that the checkpoint, and `state`, lack
-    is_local: bool = False  # then the step is not durable yet
+    missing: tuple[str, ...]  # the template's parts that the checkpoint, and `state`, lack
+    is_local: bool  # then the step is not durable yet
+
+    @property
+    def step(self) -> int:
+        return self.manifest.step
+
+    @property
+    def progress(self) -> dict[str, Any]:
+        return _copy(self.manifest.progress)
 
 
 class Checkpointer:
     def __init__(
         self,
         config: Config,
-        events: EventLog,
+        emit: Emit,
         clock: Callable[[], float] = time.time,
         lock: RunLock | None = None,
     ) -> None:
+        """`emit` records an event. The rules for saving and keeping hold until `set_policy`."""
+        emit = getattr(emit, "emit", emit)
         settings, run_dir = config.checkpoint, config.run_dir
-        self._config, self._events, self._clock = config, events, clock
-        self._timeout = settings.checkpoint_timeout_seconds
+        self._config, self._emit, self._clock = config, emit, clock
+        self._durable = DurableTier(run_dir, Policy(settings, config.evaluation), emit, lock)
+        self._retention = self._durable.retention
+        self._local = None
+        if settings.local_checkpoint_directory and settings.enable_checkpointing:
+            directory = settings.local_checkpoint_directory
+            self._local = LocalTier(directory, run_dir, self._durable, emit)
         self._timers = Timers(clock(), clock())
-        self._archive = archive = Archive(run_dir, events, lock)
-        policy = Policy(settings, config.evaluation)
-        self._retention = Retention(run_dir, archive, policy, self._timeout)
-        self._writer = Writer(settings, archive, self._retention, events)
-        has_local = settings.local_checkpoint_directory and settings.enable_checkpointing
-        self._local = LocalTier(settings, run_dir, archive, events) if has_local else None
-        self._is_open = self._has_saved = self._has_put_a_save_off = False
-        self._owed: dict[int, list[str]] = {}  # a durable save that only the local tier finished
+        self._is_open = self._has_saved = False
+        # A durable save that is still owed: it was postponed, or only the local tier finished it.
+        self._owed_step, self._owed_reasons = -1, list[str]()
+
+    def set_policy(self, config: Config) -> None:
+        """Take the rules for saving and keeping from the run's final config."""
+        self._config = config
+        self._retention.policy = dataclasses.replace(
+            self._retention.policy, checkpoint=config.checkpoint, evaluation=config.evaluation
+        )
+
+    def rank_after(self, step: int) -> None:
+        """Scores up to this step were measured under other settings, so they no longer rank."""
+        self._retention.policy = dataclasses.replace(self._retention.policy, ranked_after=step)
+
+    def newest_manifest(self) -> Manifest | None:
+        """That of the newest checkpoint in either tier. No array is read or checked."""
+
+        def read() -> Manifest | None:
+            self._open()
+            newest = self._newest()
+            return newest[1].manifest(newest[0]) if newest else None
+
+        return self._durable.start("the restore", read).result()
 
     def saved_config(self) -> dict[str, Any] | None:
-        """The settings of the newest checkpoint whose manifest is whole. Loads no arrays."""
+        return manifest.config if (manifest := self.newest_manifest()) else None
 
-        def read() -> dict[str, Any] | None:
-            self._open()
-            return next((tier.manifest(step).config for step, tier in self._newest_first()), None)
-
-        return Task("the restore", read, self._timeout).result()
+    def known_good(self, before: int) -> list[int]:
+        steps, good = self.rollback_steps(), self._retention.good_step
+        steps = [step for step in steps if good is not None and step <= good and step < before]
+        return hosts.from_leader("good checkpoints", steps)
 
     def restore_latest(self, template: Any, config: Config | None = None) -> Restored | None:
-        """The newest good checkpoint of either tier. None only for a run that has had none."""
+        """The newest good checkpoint of either tier. None only for a run that is at its start."""
         self._finish_all()
         started = time.time()
-        if config:  # it is resolved by now, with the run's own rules for what to save and keep
-            self._retention.policy = Policy(config.checkpoint, config.evaluation)
+        if config:
+            self.set_policy(config)
 
         def check(manifest: Manifest) -> None:
-            source = f"checkpoint {manifest.step}"
-            check_architecture(config or self._config, manifest.config, source)
-            check_arrays_fit(config or self._config, manifest, template, source)
+            check_arrays_fit(self._config, manifest, template, f"checkpoint {manifest.step}")
 
-        def restore() -> tuple[Manifest, Any, Archive | LocalTier] | None:
+        def restore() -> Restored | None:
             self._open(again=self._has_saved)  # only process 0 knows what it has deleted
-            for step, tier in self._newest_first():
-                if loaded := tier.load(step, template, check):
-                    return *loaded, tier
-            self._archive.check_that_none_was_lost()
+            while newest := self._newest():
+                step, tier = newest
+                if loaded := tier.restore(step, template, check):
+                    manifest, state = loaded
+                    info, missing = manifest.info(tier.folder.path(step)), {*template} - {*state}
+                    return Restored(state, manifest, info, (*sorted(missing),), tier is self._local)
+            self._durable.check_that_none_was_lost()
             return None
 
-        found = Task("the restore", restore, self._timeout).result()
-        self._retention.doubt_after(found[0].step if found else -1)
-        if not found:
-            return None
-        manifest, state, tier = found
-        step, is_local = manifest.step, tier is self._local
-        self._timers = Timers(self._clock(), manifest.backup_timer_start)
-        self._owed = {step: _durable(manifest.reasons)} if is_local else {}
-        spans = timing(started, "checkpointer", "checkpoint_manager")
-        self._events.emit("restore", step, **spans, **{"local": True} if is_local else {})
-        info, missing = manifest.info(tier.folder.path(step)), tuple(sorted({*template} - {*state}))
-        return Restored(step, state, _copy(manifest.progress), info, missing, is_local)
+        found = self._durable.start("the restore", restore).result()
+        self._retention.doubt_after(found.step if found else -1)
+        self._owed_reasons = []
+        if found:
+            self._timers = Timers(self._clock(), found.manifest.backup_timer_start)
+            seconds, fields = time.time() - started, {}
+            if found.is_local:
+                self._owed_step, fields = found.step, {"local": True}
+                self._owed_reasons = _durable_reasons(found.manifest.reasons)
+            spans = orbax_span("checkpointer", started, seconds)
+            spans |= orbax_span("checkpoint_manager", started, seconds)
+            self._emit("restore", found.step, **spans, **fields)
+        return found
 
     def timers(self) -> tuple[bool, bool]:
         """Whether a timed save and a timed backup fell due. Only process 0 says so, and once."""
-        if hosts.index() > 0 or self._writer.pending:  # behind a slow save, it would only block
+        if hosts.index() > 0 or self._durable.pending:  # behind a slow save, it would only block
             return False, False
         rolling, backup = self._retention.policy.timers_due(self._timers, now := self._clock())
-        rolling, self._has_put_a_save_off = rolling or self._has_put_a_save_off, False
         self._timers = self._timers.restarted(now, rolling, backup)
         return rolling, backup
 
@@ -126,17 +155,13 @@ class Checkpointer:
         self, step: int, timers: Sequence[int], metrics: Mapping[str, float] | None
     ) -> list[str]:
         """Why this step should be saved. `metrics` are those measured at this very step."""
-        saves = self._archive.saves
-        if metrics and (pending := self._writer.pending):
-            saves = saves | {pending[0].step: pending[0]}
+        saves = self._durable.saves
+        if metrics and (pending := self._durable.pending):
+            saves = saves | {pending.step: pending}
         reasons = self._retention.policy.reasons(step, timers, metrics, saves.values())
-        reasons += [reason for reason in self._owed.get(step, ()) if reason not in reasons]
+        reasons = self._with_owed_reasons(step, reasons)
         # Only process 0 knows which of the ranked steps it has deleted.
         return hosts.from_leader("ranking", reasons) if metrics else reasons
-
-    def rank_after(self, step: int) -> None:
-        """Scores up to this step were measured under other settings, so they no longer rank."""
-        self._retention.policy = dataclasses.replace(self._retention.policy, ranked_after=step)
 
     def save(
         self,
@@ -146,52 +171,69 @@ class Checkpointer:
         reasons: Sequence[str],
         metrics: Mapping[str, float] | None,
         config: Config,
-        before_commit: Callable[[], None] | None = None,
-    ) -> None:
+        before_commit: Callable[[], None] = lambda: None,
+        is_last: bool = False,
+    ) -> bool:
         """Copy `state`, which may then be donated, and write it in the background.
 
         `before_commit` is called there, in process 0, before the checkpoint begins to count.
+        Returns whether a durable save has begun. In an outage, a routine one is postponed unless
+        it `is_last`, and `reasons` names it again for every step until it has been made.
         """
         started = time.time()
         self._open()
+        reasons = self._with_owed_reasons(step, reasons)
         local = self._local if {LOCAL, PREEMPTION} & {*reasons} else None
-        durable = [] if self._put_off(step, _durable(reasons)) else _durable(reasons)
-        if not (local or durable):
-            return
-        self._timers = self._timers.restarted(self._clock(), is_rolling(durable), BACKUP in durable)
-        self._owed = {}
-        finite = {k: float(v) for k, v in (metrics or {}).items() if math.isfinite(v)}
+        durable_reasons = _durable_reasons(reasons)
+        if not is_last and self._postpone(step, durable_reasons):
+            durable_reasons = []
+        if not (local or durable_reasons):
+            return False
+        if durable_reasons:
+            self._owed_reasons, self._has_saved = [], True
+            is_timed = is_rolling(durable_reasons) or AUTOSAVE in durable_reasons
+            self._timers = self._timers.restarted(self._clock(), is_timed, BACKUP in reasons)
         manifest = Manifest(
-            step, list(reasons), finite, self._clock(), self._timers.backup,
-            storable(config), _copy(progress), arrays={}, files={},
-        )  # fmt: skip
-        if not local or self._must_precede_local(reasons):
-            self._writer.finish()
+            step=step,
+            reasons=reasons,
+            metrics={k: float(v) for k, v in (metrics or {}).items() if math.isfinite(v)},
+            time=self._clock(),
+            backup_timer_start=self._timers.backup,
+            config=storable(config),
+            progress=_copy(progress),
+            arrays={},
+            files={},
+        )
+
+        # A restart from a later local step would never make up for a best or permanent save.
+        pending = self._durable.pending
+        if not local or (pending and {*PERMANENT, BEST} & {*pending.reasons}):
+            self._finish_durable()
         if local:
             local.finish()
         copy_started = time.time()
         snapshot = take_snapshot(state, with_replicas=local is not None)
-        copied = timing(copy_started, COPY)
-        before_commit, wait_for_local = before_commit or _do_nothing, _do_nothing
-        if local:
-            unless_urgent = _do_nothing if PREEMPTION in reasons else before_commit
-            wait_for_local = local.start(manifest, snapshot, started, unless_urgent)
-        if durable:
-            with self._local_save_first():
-                self._writer.finish()
-            waited = timing(started + copied[f"{COPY}_duration_secs"], "wait_for_prev")
-            spans = waited | {"wait_for_prev_start_time": started} | copied
-            manifest, self._has_saved = dataclasses.replace(manifest, reasons=durable), True
-            self._writer.start(
-                Order(manifest, snapshot, started, spans, wait_for_local, before_commit)
-            )
+        request = SaveRequest(
+            manifest, snapshot, started, time.time() - copy_started, before_commit
+        )
+
+        local_save = local.save(request) if local else None
+
+        def wait_for_local_save() -> None:
+            if local_save:  # a hung disk leaves the durable save half of its time
+                local_save.ends_within(self._durable.timeout / 2)
+
+        if durable_reasons:
+            self._finish_durable()
+            manifest = dataclasses.replace(manifest, reasons=durable_reasons)
+            self._durable.save(dataclasses.replace(request, manifest=manifest), wait_for_local_save)
+        return bool(durable_reasons)
 
     def poll(self) -> list[CheckpointInfo]:
         """The durable checkpoints committed since the last call. Raises a failed save's error."""
-        if self._writer.pending and self._writer.pending[1].done():
-            with self._local_save_first():
-                self._writer.finish()
-        committed, self._writer.unreported = self._writer.unreported, []
+        if self._durable.can_finish_at_once():
+            self._finish_durable()
+        committed, self._durable.unreported = self._durable.unreported, []
         return committed
 
     def wait(self) -> list[CheckpointInfo]:
@@ -200,40 +242,39 @@ class Checkpointer:
         return self.poll()
 
     def mark_good(self, step: int) -> None:
-        """Training has gone on soundly from every save up to `step`. Cheap enough for each step."""
+        """Every save up to `step` is known to be good. Cheap enough for each step."""
         self._retention.mark_good(step)
-        if self._has_saved and not self._writer.pending:
-            self._retention.prune_if_newly_sound([info.step for info in self._writer.unreported])
+        if self._has_saved and not self._durable.pending:
+            self._retention.prune_if_newly_good([info.step for info in self._durable.unreported])
 
-    def known_good(self, before: int) -> list[int]:
-        """The vouched steps below `before` that either tier holds, oldest first."""
+    def rollback_steps(self) -> list[int]:
+        """The steps of either tier that training could go on from, oldest first."""
         self._finish_all()
         self._open()
-        saves = (self._local.saves if self._local else {}) | self._archive.saves
-        steps = [step for step in self._retention.sound(saves.values()) if step < before]
-        return hosts.from_leader("sound checkpoints", steps)
+        saves = (self._local.saves if self._local else {}) | self._durable.saves
+        return hosts.from_leader("rollback steps", finite_steps(saves.values()))
 
     def rewind(self, to_step: int, skip: Sequence[int] | None, cause: str) -> None:
-        """Record a rewind and set later checkpoints aside. `restore_latest` then gives the step."""
+        """Record a rewind, and set later checkpoints aside. The run's start needs no checkpoint."""
         self._finish_all()
 
         def rewind() -> None:
             self._open()
-            self._archive.record_rewind(to_step, skip, cause)
+            self._durable.record_rewind(to_step, skip, cause)
             self._open(again=True)
 
-        Task(f"the rewind to step {to_step}", rewind, self._timeout).result()
+        self._durable.start(f"the rewind to step {to_step}", rewind).result()
         self._retention.doubt_after(to_step)
-        self._writer.unreported = [i for i in self._writer.unreported if i.step <= to_step]
+        self._durable.unreported = [i for i in self._durable.unreported if i.step <= to_step]
 
     def rewinds(self) -> list[Rewind]:
         """Every rewind and rollback so far, oldest first."""
         self._open()
-        return list(self._archive.rewinds)
+        return list(self._durable.rewinds)
 
     def hold(self, step: int) -> Callable[[], None]:
         """Keep this step until the returned function is called, from any thread."""
-        return self._retention.holds.add(step)
+        return self._retention.hold(step)
 
     def prune(self) -> None:
         """Delete what only a hold, or a caller who had yet to hear of it, kept so far."""
@@ -249,60 +290,52 @@ class Checkpointer:
 
     def _open(self, again: bool = False) -> None:
         if again or not self._is_open:
-            self._archive.open()
-            self._retention.open()
+            self._durable.open()
             if self._local:
                 self._local.open()
             self._is_open = True
 
-    def _newest_first(self) -> list[tuple[int, Archive | LocalTier]]:
-        """Of one step in both tiers the durable comes first, as only that one is ever amended."""
-        tiers: list[Archive | LocalTier] = [self._archive, *([self._local] if self._local else [])]
-        return sorted(((s, tier) for tier in tiers for s in tier.saves), key=lambda pair: -pair[0])
+    def _newest(self) -> tuple[int, DurableTier | LocalTier] | None:
+        """Of one step in both tiers it is the durable, as only that one is ever amended."""
+        step = max(self._durable.saves, default=-1)
+        if self._local and max(self._local.saves, default=-1) > step:
+            return max(self._local.saves), self._local
+        return (step, self._durable) if self._durable.saves else None
 
-    def _put_off(self, step: int, reasons: Sequence[str]) -> bool:
-        """In an outage of gs://, training goes on, and `timers` makes up for a routine save."""
-        is_routine = bool(reasons) and {*reasons} <= {PERIOD, TIMER}
-        if not (is_routine and storage.is_remote(self._config.run_dir)):
+    def _with_owed_reasons(self, step: int, reasons: Sequence[str]) -> list[str]:
+        owed = [r for r in self._owed_reasons if step == self._owed_step or r in ROUTINE]
+        return list(dict.fromkeys([*reasons, *owed]))
+
+    def _postpone(self, step: int, reasons: list[str]) -> bool:
+        """Training can go on in a bucket's outage. A disk's would stop it at its next log line."""
+        if self._durable.folder.is_on_disk or not (reasons and {*reasons} <= ROUTINE):
             return False
-        if not hosts.on_leader("the save before", self._writer.is_stuck):
+        if not hosts.on_leader("the save before", self._durable.is_stuck):
             return False
-        if hosts.index() == 0 and not self._has_put_a_save_off:
+        if hosts.index() == 0 and not self._owed_reasons:
             logger.warning("a save is stuck, so those from step %d on wait until it ends", step)
-        self._has_put_a_save_off = True
+        self._owed_step, self._owed_reasons = step, reasons
         return True
 
-    def _must_precede_local(self, reasons: Sequence[str]) -> bool:
-        """A restart from a later local step would never make up for the save that is under way."""
-        kept_for_good = {PHASE} if PREEMPTION in reasons else PERMANENT
-        pending = self._writer.pending
-        return pending is not None and not kept_for_good.isdisjoint(pending[0].reasons)
-
-    @contextlib.contextmanager
-    def _local_save_first(self) -> Iterator[None]:
-        """A failed durable save ends the process, which must not cut a local one off."""
+    def _finish_durable(self) -> None:
         try:
-            yield
+            self._durable.finish()
         except DuraxError:
-            if self._local:
+            if self._local:  # the process is going to end, which must not cut a local save off
                 self._local.finish()
             raise
 
     def _finish_all(self) -> None:
         if self._local:
             self._local.finish()
-        self._writer.finish()
+        self._durable.finish()
         self._retention.wait()
 
 
-def _durable(reasons: Sequence[str]) -> list[str]:
-    """The reasons for a durable save; none if the step is only for the local tier."""
+def _durable_reasons(reasons: Sequence[str]) -> list[str]:
+    """None if the step is only for the local tier."""
     durable = [reason for reason in reasons if reason != LOCAL]
     return [] if LOCAL in reasons and durable == [NONFINITE] else durable
-
-
-def _do_nothing() -> None:
-    pass
 
 
 def _copy(progress: dict[str, Any]) -> dict[str, Any]:

@@ -18,12 +18,10 @@ import weakref
 from collections.abc import Callable
 from typing import NoReturn
 
-from durax import storage
-from durax.checkpoint.files import files_at, retrying
-from durax.errors import DuraxError, InputError
+from durax import background, storage
+from durax.errors import DuraxError, InputError, RetryableError
 from durax.parallel import hosts
-from durax.storage import patience
-from durax.storage.mounts import store_open_file
+from durax.storage.disk import sync_open_file
 
 logger = logging.getLogger(__name__)
 
@@ -49,8 +47,8 @@ class RunLock:
     def check(self) -> None:
         """Raise if a newer job has been seen in the folder. Cheap enough for every step."""
         if isinstance(self._claim, _OnDisk) and self._claim.is_overdue():
-            with contextlib.suppress(OSError):  # this process was suspended, and has just woken
-                self._claim.look()
+            with contextlib.suppress(RetryableError), storage.retry_limit(0):
+                self._claim.look()  # this process was suspended, and has just woken
         if self._claim and self._claim.loss:
             # Not retryable: a restart would take the folder back, and so on for ever.
             raise DuraxError(self._claim.loss)
@@ -58,8 +56,7 @@ class RunLock:
     def confirm(self) -> None:
         """Like `check`, but asks the storage now. For the moment before a commit or a deletion."""
         if self._claim:
-            with storage.retryable(f"read the lock of {self._run_dir}"):
-                self._claim.look()
+            self._claim.look()
         self.check()
 
     def release(self) -> None:
@@ -71,10 +68,9 @@ class RunLock:
     def _acquire(self, take_over: bool) -> None:
         if self._claim is None:
             storage.make_folder(self._run_dir)
-            claim = (_InBucket if storage.is_remote(self._run_dir) else _OnDisk)(self._run_dir)
-            with storage.retryable(f"lock {self._run_dir}"):
-                claim.take(take_over)
-            threading.Thread(target=claim.watch, name="run lock", daemon=True).start()
+            claim = (_OnDisk if storage.local_path(self._run_dir) else _InBucket)(self._run_dir)
+            claim.take(take_over)
+            background.submit("run lock", claim.watch)
             self._claim, self._finalizer = claim, weakref.finalize(self, claim.abandon)
 
 
@@ -83,7 +79,7 @@ class _Claim:
 
     def __init__(self, run_dir: str) -> None:
         self.loss = ""  # why this job no longer holds the folder
-        self._run_dir, self._path, self._files = run_dir, f"{run_dir}/.lock", files_at(run_dir)
+        self._run_dir, self._path = run_dir, f"{run_dir}/.lock"
         self._name = f"process {os.getpid()} on {socket.gethostname()}, {uuid.uuid4().hex[:8]}"
         self._process_id, self._looked_at = os.getpid(), time.monotonic()
         self._released = threading.Event()
@@ -103,15 +99,16 @@ class _Claim:
 
     def watch(self) -> None:
         while not (self._released.wait(_SECONDS_BETWEEN_LOOKS) or self.loss):
-            with contextlib.suppress(Exception):  # an outage is the next save's to report
+            # An outage is the next save's to report.
+            with contextlib.suppress(RetryableError, OSError, ValueError), storage.retry_limit(0):
                 self.look()
                 if not self.loss:
-                    self._show_life()
+                    self._show_life()  # a ValueError if the lock was released just now
 
     def release(self) -> None:
         self._released.set()
         # A name left behind only delays the next start.
-        with contextlib.suppress(Exception), patience.until(time.monotonic() + _SECONDS_TO_RELEASE):
+        with contextlib.suppress(RetryableError, OSError), storage.retry_limit(_SECONDS_TO_RELEASE):
             if os.getpid() == self._process_id and self._holder() == self._name:
                 self._erase_name()
 
@@ -123,7 +120,7 @@ class _Claim:
         return (self._read() or b"").decode(errors="replace")
 
     def _read(self) -> bytes | None:
-        return self._files.read(self._path)
+        return storage.read_or_none(self._path)
 
     def _refuse(self) -> NoReturn:
         raise InputError(
@@ -143,7 +140,7 @@ class _OnDisk(_Claim):
 
     def take(self, take_over: bool) -> None:
         # gcsfuse refuses to write a file that an older job has touched since it was opened.
-        retrying(f"lock {self._run_dir}", lambda: self._open_and_take(take_over))
+        storage.retry(f"lock {self._run_dir}", lambda: self._open_and_take(take_over))
         os.register_at_fork(after_in_child=self._file.close)  # an orphan would block the restart
 
     def release(self) -> None:
@@ -164,13 +161,14 @@ class _OnDisk(_Claim):
             self._displace_if_frozen(take_over)
         # A mount may have no locks, or, like gcsfuse, locks that only this host knows of.
         earlier = self._holder()
-        may_live = earlier and not (self._has_locks and f" on {socket.gethostname()}" in earlier)
+        is_from_this_host = earlier.partition(",")[0].endswith(f" on {socket.gethostname()}")
+        may_live = earlier and not (self._has_locks and is_from_this_host)
         if may_live and not take_over and self._is_touched():
             self._refuse()
         try:
             self._file.truncate(0)
             self._file.write(self._name.encode())
-            store_open_file(self._file.fileno())
+            sync_open_file(self._file.fileno())
         except OSError as error:
             if error.errno not in _DISK_IS_FULL:
                 raise
@@ -196,8 +194,11 @@ class _OnDisk(_Claim):
     def _read(self) -> bytes | None:
         try:
             return super()._read()
-        except PermissionError:  # on SMB, a lock keeps out every other descriptor
-            return os.pread(self._file.fileno(), 1000, 0)
+        except RetryableError as error:
+            if not isinstance(error.__cause__, PermissionError):
+                raise
+        with storage.retryable(f"read {self._path}"):
+            return os.pread(self._file.fileno(), 1000, 0)  # SMB locks out every other descriptor
 
     def _try_kernel_lock(self) -> bool:
         self._has_locks = True
@@ -233,7 +234,7 @@ class _InBucket(_Claim):
         may_live = self._holder()
         if may_live and not take_over and self._answers_a_knock():
             self._refuse()
-        self._files.write(self._path, self._name.encode())
+        storage.write_atomically(self._path, self._name.encode())
         if may_live and take_over:
             time.sleep(1.5 * _SECONDS_BETWEEN_LOOKS)  # lets a live older job notice
 
@@ -242,18 +243,18 @@ class _InBucket(_Claim):
         self._released.set()
 
     def _answers_a_knock(self) -> bool:
-        self._files.write(knock := f"{self._path}.knock", b"")
+        storage.write_atomically(knock := f"{self._path}.knock", b"")
         try:
-            return _happens_within(_seconds_to_show_life(), lambda: self._files.read(knock) is None)
+            return _happens_within(_seconds_to_show_life(), lambda: storage.stat(knock) is None)
         finally:
-            self._files.remove(knock)
+            storage.remove(knock)
 
     def _show_life(self) -> None:
-        if self._files.read(knock := f"{self._path}.knock") is not None:
-            self._files.remove(knock)
+        if storage.read_or_none(knock := f"{self._path}.knock") is not None:
+            storage.remove(knock)
 
     def _erase_name(self) -> None:
-        self._files.remove(self._path)
+        storage.remove(self._path)
 
 
 def _seconds_to_show_life() -> float:

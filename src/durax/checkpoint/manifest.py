@@ -6,14 +6,13 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from durax.errors import DuraxError, InputError
+from durax import storage
+from durax.background import parallel_map
+from durax.errors import DamageError, InputError
 
 FORMAT_VERSION = 1
 MANIFEST = "durax.json"
-
-
-class DamageError(DuraxError):
-    """A checkpoint is not what was written. Unlike after a storage error, a retry won't help."""
+VALUES = "values"  # the folders of array data, which the arrays' own checksums cover
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,3 +69,46 @@ class Manifest:
                     f"{FORMAT_VERSION}. Upgrade Durax."
                 )
         raise DamageError(f"{MANIFEST} doesn't match its checksum")
+
+
+def read_manifest(folder: str) -> Manifest:
+    content = storage.read_or_none(f"{folder}/{MANIFEST}")
+    if content is not None:
+        return Manifest.decode(content, folder)
+    # MaxText names its run folders as we do. Its checkpoints must not be set aside as damaged.
+    if {"items", "_CHECKPOINT_METADATA"}.intersection(storage.names(folder)):
+        raise InputError(
+            f"{folder} is another program's checkpoint. If it is MaxText's, use another run_name, "
+            "and name it in load_parameters_path or load_full_state_path."
+        )
+    raise DamageError(f"{MANIFEST} is missing")
+
+
+def write_manifest(folder: str, manifest: Manifest) -> None:
+    storage.write_atomically(f"{folder}/{MANIFEST}", manifest.encode())
+
+
+def take_inventory(folder: str) -> dict[str, dict[str, Any]]:
+    """Each file's size, and its hash unless it holds array data."""
+    sizes = storage.sizes(folder)
+
+    def entry(name: str) -> dict[str, Any]:
+        if name.split("/")[-2:-1] == [VALUES]:
+            return {"bytes": sizes[name]}
+        content = storage.read_or_none(f"{folder}/{name}") or b""
+        return {"bytes": len(content), "sha256": hashlib.sha256(content).hexdigest()}
+
+    names = sorted(sizes.keys() - {MANIFEST})
+    return dict(zip(names, parallel_map(entry, names), strict=True))
+
+
+def check_files(folder: str, manifest: Manifest) -> None:
+    """Raise DamageError unless each file is as it was written. Other files may lie beside them."""
+    found = take_inventory(folder)
+    for name, written in manifest.files.items():
+        if name not in found:
+            raise DamageError(f"{name} is missing")
+        if found[name]["bytes"] != written["bytes"]:
+            raise DamageError(f"{name} has {found[name]['bytes']} bytes of {written['bytes']}")
+        if found[name] != written:
+            raise DamageError(f"{name} doesn't match its checksum")

@@ -9,7 +9,10 @@ from durax.checkpoint.manifest import Manifest
 from durax.config import CheckpointConfig, EvaluationConfig
 
 PERIOD, TIMER, BACKUP, BEST = "period", "timer", "backup", "best"
-PHASE, PREEMPTION = "phase", "preemption"
+PHASE, PREEMPTION, SET_PARAMS = "phase", "preemption", "set_params"
+# With checkpoint_period_seconds=auto. Nobody asked for these, so they push no other save out.
+AUTOSAVE, AUTOSAVE_SECONDS, AUTOSAVES_TO_KEEP = "autosave", 900.0, 2
+ROUTINE = {PERIOD, TIMER, AUTOSAVE}  # a later step serves as well
 LOCAL = "local"  # for each host's own disk; no durable checkpoint carries it
 PERMANENT = {BACKUP, PHASE}
 # The weights give non-finite gradients. Such a save must not push the good ones out.
@@ -38,13 +41,13 @@ class Timers(NamedTuple):
 
 
 def is_rolling(reasons: Sequence[str]) -> bool:
-    return NONFINITE not in reasons and not set(reasons) <= {*PERMANENT, BEST}
+    """Whether such a save counts towards max_num_checkpoints_to_keep."""
+    return NONFINITE not in reasons and not set(reasons) <= {*PERMANENT, BEST, AUTOSAVE, SET_PARAMS}
 
 
-def known_good(saves: Iterable[Save], vouched: int | None) -> list[int]:
-    """The saves that training has gone on from, given that it has up to step `vouched`."""
-    steps = sorted(save.step for save in saves if NONFINITE not in save.reasons)
-    return [step for step in steps if vouched is not None and step <= vouched]
+def finite_steps(saves: Iterable[Save]) -> list[int]:
+    """The steps that training could go on from, oldest first."""
+    return sorted(save.step for save in saves if NONFINITE not in save.reasons)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,8 +57,9 @@ class Policy:
     ranked_after: int = -1  # scores up to this step were measured under other settings
 
     def timers_due(self, timers: Timers, now: float) -> tuple[bool, bool]:
+        period = self.checkpoint.checkpoint_period_seconds
         return (
-            0 < self.checkpoint.checkpoint_period_seconds <= now - timers.rolling,
+            0 < (AUTOSAVE_SECONDS if period == "auto" else period) <= now - timers.rolling,
             0 < self.checkpoint.checkpoint_backup_period_seconds <= now - timers.backup,
         )
 
@@ -67,34 +71,41 @@ class Policy:
         saves: Iterable[Save],
     ) -> list[str]:
         """Why `step` should be saved, given the metrics measured at that very step."""
+        timed = AUTOSAVE if self.checkpoint.checkpoint_period_seconds == "auto" else TIMER
         due = {
             PERIOD: _is_multiple(step, self.checkpoint.checkpoint_period),
-            TIMER: timers_due[0],
+            timed: timers_due[0],
             BACKUP: timers_due[1] or _is_multiple(step, self.checkpoint.checkpoint_backup_period),
             BEST: metrics and self._would_rank(Save(step, (), metrics), saves),
             LOCAL: _is_multiple(step, self.checkpoint.local_checkpoint_period),
         }
         return [reason for reason, is_due in due.items() if is_due]
 
-    def expired(self, saves: Iterable[Save], vouched: int | None = None) -> list[int]:
-        """The steps, among these durable saves, that no rule keeps."""
+    def expired(self, saves: Iterable[Save], good_step: int | None = None) -> list[int]:
+        """The steps that no rule keeps. The saves up to `good_step` are known to be good."""
         saves = sorted(saves, key=lambda save: save.step)
-        rolling = [save.step for save in saves if self._ages(save)]
+        most = self.checkpoint.max_num_checkpoints_to_keep or len(saves)
+        rolling = [save.step for save in saves if self._is_rolling(save)]
+        autosaves = finite_steps(save for save in saves if AUTOSAVE in save.reasons)
         keep = {
-            *rolling[-(self.checkpoint.max_num_checkpoints_to_keep or len(rolling)) :],
+            *rolling[-most:],
+            *autosaves[-min(most, AUTOSAVES_TO_KEEP) :],
             *(save.step for save in saves if PERMANENT.intersection(save.reasons)),
             *self._best(saves),
         }
-        if vouched is not None:
-            # The next in line stays too. If saves came faster than they prove sound, none would.
-            on_trial = [s.step for s in saves if s.step > vouched and NONFINITE not in s.reasons]
-            keep |= {*known_good(saves, vouched)[-1:], *on_trial[:1]}
+        if good_step is not None:
+            known_good = [step for step in finite_steps(saves) if step <= good_step]
+            unproven = [step for step in finite_steps(saves) if step > good_step]
+            # Without the oldest unproven one, saves that come faster than their proof would all be
+            # deleted before it.
+            keep |= {*known_good[-1:], *unproven[:1]}
         return [save.step for save in saves[:-1] if save.step not in keep]
 
-    def _ages(self, save: Save) -> bool:
-        # A best save whose rule is gone, or ranks by another metric now, ages like a rolling one.
-        is_unranked = BEST in save.reasons and self._score(save) is None
-        return is_rolling([*save.reasons, PERIOD] if is_unranked else save.reasons)
+    def _is_rolling(self, save: Save) -> bool:
+        # A best save whose rule is gone, or ranks by another metric now, becomes a rolling one.
+        if BEST in save.reasons and self._score(save) is None:
+            return NONFINITE not in save.reasons
+        return is_rolling(save.reasons)
 
     def _would_rank(self, save: Save, saves: Iterable[Save]) -> bool:
         if self._score(save) is None:

@@ -1,27 +1,22 @@
-"""Opens a checkpoint to read it. This takes no lock and changes nothing."""
+"""Finds, opens and checks checkpoints. This takes no lock and changes nothing."""
 
 import dataclasses
-import logging
 import os
-from typing import Any
+from typing import Any, NamedTuple
 
-from durax.checkpoint.files import names_in
+from durax import storage
+from durax.background import parallel_map
 from durax.checkpoint.folder import CheckpointFolder
-from durax.checkpoint.integrity import check_files, read_manifest
-from durax.checkpoint.manifest import MANIFEST, CheckpointInfo, DamageError, Manifest
+from durax.checkpoint.manifest import MANIFEST, CheckpointInfo, Manifest, check_files, read_manifest
 from durax.config.config import absolute
-from durax.errors import DuraxError, InputError
-
-logger = logging.getLogger(__name__)
+from durax.errors import DamageError, DuraxError, InputError
 
 
 @dataclasses.dataclass
 class SavedCheckpoint:
-    """One checkpoint. If `load` falls back to an older one, the attributes follow it."""
-
     path: str
     manifest: Manifest
-    older: list[str]
+    previous: str | None = None  # the checkpoint before it, if it was picked as its run's newest
 
     @property
     def info(self) -> CheckpointInfo:
@@ -38,37 +33,49 @@ class SavedCheckpoint:
 
     def missing(self, template: dict[str, Any]) -> tuple[str, ...]:
         """The template's parts, such as a moving average, of which nothing was saved."""
-        from durax.checkpoint.loading import parts_in
+        from durax.checkpoint.store import parts_in  # it loads JAX
 
         return tuple(sorted(template.keys() - parts_in(self.manifest, template).keys()))
 
     def load(self, template: Any) -> Any:
         """The arrays that `template` names, verified. Every process of a job calls this."""
-        from durax.checkpoint.loading import load_arrays
+        from durax.checkpoint.store import load_arrays
 
-        while True:
-            try:
-                return load_arrays(self.path, self.manifest, template)
-            except DamageError as damage:
-                _pass_over(self.path, damage, self.older)
-                vars(self).update(vars(_open_newest(self.older)))
+        try:
+            return load_arrays(self.path, self.manifest, template)
+        except DamageError as damage:
+            raise _is_damaged(self.path, damage, self.previous) from None
+
+
+class Inspection(NamedTuple):
+    """With a damaged manifest, `info` has only the step and the path."""
+
+    info: CheckpointInfo
+    monitor_metric: str = ""
+    damage: str = ""
 
 
 def open_checkpoint(location: str) -> SavedCheckpoint:
-    """The checkpoint at `location`, or the newest good one of the run there."""
+    """The checkpoint at `location`, or the newest of the run there. A damaged one is refused."""
     paths = find_checkpoints(location)
     if not paths:
         folder = find_folder(location)
         if set_aside := folder.set_aside_names():
             raise none_left(folder.location, set_aside)
         raise InputError(f"{location} is no checkpoint, and no run folder that holds one.")
-    return _open_newest(paths)
+    path, previous = paths[-1], paths[-2] if len(paths) > 1 else None
+    try:
+        manifest = read_manifest(path)
+        check_files(path, manifest)
+    except DamageError as damage:
+        raise _is_damaged(path, damage, previous) from None
+    return SavedCheckpoint(path, manifest, previous)
 
 
 def find_checkpoints(location: str) -> list[str]:
     """The checkpoints of a run folder or of its checkpoints/, oldest first; or the one named."""
     location = absolute(os.fspath(location))
-    if {MANIFEST, "_METADATA", "_CHECKPOINT_METADATA"}.intersection(names_in(location)):
+    if {MANIFEST, "_METADATA", "_CHECKPOINT_METADATA"}.intersection(storage.names(location)):
         return [location]
     folder = find_folder(location)
     return [folder.path(step) for step in folder.steps()]
@@ -76,8 +83,23 @@ def find_checkpoints(location: str) -> list[str]:
 
 def find_folder(location: str) -> CheckpointFolder:
     location = absolute(os.fspath(location))
-    is_run = "checkpoints" in names_in(location)
+    is_run = "checkpoints" in storage.names(location)
     return CheckpointFolder(f"{location}/checkpoints" if is_run else location)
+
+
+def is_run_folder(location: str) -> bool:
+    return not {"checkpoints", "config.yml", "events.jsonl"}.isdisjoint(storage.names(location))
+
+
+def list_checkpoints(location: str, verify: bool) -> list[Inspection]:
+    """Oldest first. Without `verify`, only the manifests are read."""
+    location = absolute(location)
+    paths = find_checkpoints(location)
+    is_checkpoints_folder = location.endswith("/checkpoints") and storage.is_folder(location)
+    if not (paths or is_checkpoints_folder or is_run_folder(location)):
+        raise InputError(f"{location} is no run folder. Give base_output_directory/run_name.")
+    found = parallel_map(lambda path: _inspect(path, verify), paths, threads=1 if verify else 16)
+    return [inspection for inspection in found if inspection]
 
 
 def none_left(location: str, set_aside: list[str]) -> DuraxError:
@@ -87,19 +109,30 @@ def none_left(location: str, set_aside: list[str]) -> DuraxError:
     )
 
 
-def _open_newest(paths: list[str]) -> SavedCheckpoint:
-    *older, path = paths
-    while True:
-        try:
-            manifest = read_manifest(path)
+def _is_damaged(path: str, damage: DamageError, previous: str | None) -> DamageError:
+    # Unlike a resume, which trains the lost steps again, a reader would get other weights.
+    advice = f" To take the checkpoint before it, name {previous}." if previous else ""
+    return DamageError(f"{path} is damaged: {damage}.{advice}")
+
+
+def _inspect(path: str, verify: bool) -> Inspection | None:
+    parent, name = os.path.split(path)
+    step = name.partition(".")[0]
+    found = Inspection(CheckpointInfo(int(step) if step.isdecimal() else -1, (), {}, 0, 0, path))
+    try:
+        manifest = read_manifest(path)
+        if name.isdecimal() and manifest.step != int(name):
+            raise DamageError(f"it holds step {manifest.step}")
+        found = Inspection(manifest.info(path), manifest.config["monitor_metric"])
+        if verify:
+            from durax.checkpoint.store import check_arrays
+
             check_files(path, manifest)
-            return SavedCheckpoint(path, manifest, older)
-        except DamageError as damage:
-            _pass_over(path, damage, older)
-            path = older.pop()
-
-
-def _pass_over(path: str, damage: DamageError, older: list[str]) -> None:
-    if not older:
-        raise DamageError(f"{path} is damaged: {damage}.") from None
-    logger.warning("%s is damaged: %s. Trying the checkpoint before it.", path, damage)
+            check_arrays(path, manifest)
+    except DuraxError as error:
+        if name not in CheckpointFolder(parent).names():
+            return None  # the run deleted it meanwhile
+        if not isinstance(error, DamageError):
+            raise
+        return found._replace(damage=str(error))
+    return found

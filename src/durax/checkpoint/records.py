@@ -3,16 +3,15 @@
 import json
 from typing import Any
 
-from durax.checkpoint.files import files_at, retrying
-from durax.checkpoint.manifest import DamageError
-from durax.errors import InputError
+from durax import storage
+from durax.errors import DamageError, InputError
 
 FORMAT_VERSION = 1
 
 
 def read_record(location: str, *fields: str) -> dict[str, Any] | None:
     """These fields of the record, or None if there is no such file."""
-    content = retrying(f"read {location}", lambda: files_at(location).read(location))
+    content = storage.read_or_none(location)
     if content is None:
         return None
     try:
@@ -29,4 +28,4 @@ def read_record(location: str, *fields: str) -> dict[str, Any] | None:
 
 def write_record(location: str, **fields: Any) -> None:
     content = json.dumps({"format_version": FORMAT_VERSION, **fields}) + "\n"
-    files_at(location).write(location, content.encode())
+    storage.write_atomically(location, content.encode())

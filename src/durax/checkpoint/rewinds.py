@@ -8,7 +8,7 @@ import time
 from collections.abc import Sequence
 from typing import Any, TypedDict
 
-from durax.checkpoint.folder import REWOUND, CheckpointFolder
+from durax.checkpoint.folder import REWOUND, SUPERSEDED, CheckpointFolder
 from durax.checkpoint.records import read_record, write_record
 
 REWINDS_FILE = "rewinds.json"
@@ -48,17 +48,24 @@ class Rewinds:
         self._write(pending=True)
         return True
 
-    def set_later_checkpoints_aside(self, folder: CheckpointFolder) -> list[str]:
-        """Carry out the pending rewind, if there is one. Returns the checkpoints' new paths."""
+    def carry_out(self, folder: CheckpointFolder) -> list[str]:
+        """Set aside what the pending rewind undoes, if there is one. Returns the new paths."""
         if not self._is_pending:
             return []
-        later = [step for step in folder.steps() if step > self._entries[-1]["to"]]
-        return [folder.set_aside(step, REWOUND) for step in reversed(later)]
+        to, superseded = self._entries[-1]["to"], folder.steps(SUPERSEDED)
+        # The superseded ones go first, since each would come back in place of its step.
+        names = [f"{step}{SUPERSEDED}" for step in superseded if step > to]
+        names += [str(step) for step in reversed(folder.steps()) if step > to]
+        if to in superseded and self._entries[-1]["cause"] == "rewind":
+            names.append(str(to))  # a rollback keeps the weights that were set
+        paths = [folder.set_aside(name, REWOUND) for name in names]
+        folder.tidy()
+        return paths
 
     def settle(self, folder: CheckpointFolder) -> None:
         """Call before anything is saved, since that may be a later step again."""
         if self._is_pending:
-            self.set_later_checkpoints_aside(folder)
+            self.carry_out(folder)
             self._write(pending=False)
 
     def has_undone(self, step: int, saved_at: float) -> bool:

@@ -2,13 +2,13 @@
 
 import dataclasses
 import math
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from durax import background
 from durax.checkpoint.checksum import MODULUS, checksum
 from durax.errors import DuraxError
 from durax.parallel import hosts
@@ -49,7 +49,7 @@ def take_snapshot(state: Any, with_replicas: bool = False) -> Any:
     for own in to_copy:
         for data in own.values():
             data.copy_to_host_async()
-    with ThreadPoolExecutor(THREADS) as pool:
+    with background.Pool("snapshot", THREADS) as pool:
         copies = [{at: pool.submit(_to_host, data) for at, data in own.items()} for own in to_copy]
     leaves = [
         HostArray(
@@ -69,8 +69,7 @@ def describe(snapshot: Any, exchange: str = "checkpoint checksums") -> dict[str,
     arrays: dict[str, HostArray] = named_leaves(snapshot)
 
     def own_shares() -> list[int]:
-        with ThreadPoolExecutor(THREADS) as pool:
-            return list(pool.map(_share, arrays, arrays.values()))
+        return background.parallel_map(lambda name: _share(name, arrays[name]), arrays, THREADS)
 
     totals = hosts.summed(exchange, own_shares)
     return {

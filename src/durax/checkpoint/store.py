@@ -1,10 +1,12 @@
-"""Arrays in Orbax's layout: Zarr arrays in an OCDBT database. The only importer of Orbax.
+"""Writes and reads arrays in Orbax's layout: Zarr arrays in an OCDBT database.
 
 TensorStore writes the arrays, and Orbax the description of the tree. Orbax's own array handler
 takes device arrays, and hides one host's error from the others until a timeout.
 Reading needs TensorStore alone, which spares a restart the seconds that importing Orbax takes.
+Arrays are read into any sharding and checked, and nothing here compiles.
 """
 
+import collections
 import contextlib
 import logging
 import math
@@ -13,14 +15,16 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 import tensorstore as ts
 
 from durax import storage
-from durax.checkpoint import files
-from durax.checkpoint.snapshot import HostArray, named_leaves
-from durax.errors import InputError
+from durax.background import parallel_map
+from durax.checkpoint.checksum import MODULUS, checksum
+from durax.checkpoint.manifest import VALUES, Manifest
+from durax.checkpoint.snapshot import THREADS, HostArray, named_leaves, origin_of
+from durax.errors import DamageError, InputError
 from durax.parallel import hosts
-from durax.storage.cloud import tensorstore_spec
 
 _CHUNK_BYTES = 32 << 20
 _DATABASE = {"max_inline_value_bytes": 1024, "max_decoded_node_bytes": 100_000_000}
@@ -41,16 +45,19 @@ def write_whole(folder: str, snapshot: Any) -> None:
 def merge_shares(folder: str, tag: str = "") -> None:
     """In one process, after all have written: make one database of theirs. No data is copied."""
     # Orbax's own merge finds no shares under a run name with [ or *, and then reports success.
-    place = files.files_at(folder)
     shares = [_share_name(rank, tag) for rank in range(jax.process_count())]
-    if missing := sorted(set(shares) - set(place.names(folder))):
+    if missing := sorted(set(shares) - set(storage.names(folder))):
         raise InputError(
             f"{missing[0]} was written, but is not in {folder}. base_output_directory has to be "
             "storage that every process shares, such as gs:// or a network file system."
         )
     # TensorStore merges only databases with the same context and the same settings for retries.
     # Those follow the time that is left, so they are taken once.
-    base, context, transaction = _base_of(folder), ts.Context(), ts.Transaction(atomic=True)
+    base, context, transaction = (
+        storage.tensorstore_spec(folder),
+        ts.Context(),
+        ts.Transaction(atomic=True),
+    )
     whole = _open_database(base, context, config=_DATABASE).result().with_transaction(transaction)
     opening = [
         _open_database(base | {"path": f"{base['path']}{name}/"}, context) for name in shares
@@ -59,14 +66,7 @@ def merge_shares(folder: str, tag: str = "") -> None:
         copy.result()
     transaction.commit_sync()
     # On gs://, Orbax takes a folder without this file for an unfinished save.
-    place.write(f"{folder}/commit_success.txt", b"Written by Durax.\n")
-
-
-def open_arrays(folder: str, names: Sequence[str]) -> list[ts.TensorStore]:
-    database = _open_database(_base_of(folder)).result()
-    spec = {"driver": "zarr3", "fill_missing_data_reads": False}
-    opening = [ts.open(spec, kvstore=database / f"{name}/", read=True) for name in names]
-    return [future.result() for future in opening]
+    storage.write_atomically(f"{folder}/commit_success.txt", b"Written by Durax.\n")
 
 
 @contextlib.contextmanager
@@ -87,6 +87,8 @@ def _orbax() -> Iterator[Any]:
 def describe_tree(folder: str, snapshot: Any) -> None:
     """Write the file by which Orbax reads the arrays."""
     with _orbax() as ocp:
+        from etils import epath
+
         numpy_handler: Any = ocp.type_handlers.NumpyHandler
 
         class AlreadyWritten(numpy_handler):
@@ -98,22 +100,17 @@ def describe_tree(folder: str, snapshot: Any) -> None:
             (HostArray, AlreadyWritten()), (jax.Array, ocp.type_handlers.ArrayHandler())
         )
         handler = ocp.PyTreeCheckpointHandler(use_zarr3=True, type_handler_registry=registry)
-        arguments = ocp.args.PyTreeSave(snapshot)
-        if not storage.is_remote(folder):
-            handler.save(storage.path(folder), args=arguments)
-            return
-        # Orbax's clients for gs:// have no setting for how long they ride out an outage.
+        # Orbax's own clients for buckets have no setting for how long they ride out an outage.
         with tempfile.TemporaryDirectory(prefix="durax-") as scratch:
-            handler.save(storage.path(scratch), args=arguments)
-            for file in storage.path(scratch).iterdir():
-                storage.write_atomically(f"{folder}/{file.name}", file.read_bytes())
+            handler.save(epath.Path(scratch), args=ocp.args.PyTreeSave(snapshot))
+            storage.copy(scratch, folder)
 
 
 def _write_arrays(folder: str, snapshot: Any, with_replicas: bool) -> None:
     database = _open_database(
-        _base_of(folder),
+        storage.tensorstore_spec(folder),
         # Array data gets files of its own, so the array checksums cover every byte of them.
-        value_data_prefix=f"{files.VALUES}/",
+        value_data_prefix=f"{VALUES}/",
         config=_DATABASE,
         assume_config=True,
     ).result()
@@ -159,12 +156,78 @@ def _share_name(rank: int, tag: str) -> str:
     return f"ocdbt.process_{rank}{tag}"
 
 
-def _base_of(folder: str) -> dict[str, Any]:
-    on_disk = {"driver": "file", "path": f"{folder}/"}
-    return tensorstore_spec(folder) if storage.is_remote(folder) else on_disk
-
-
 def _open_database(
     base: dict[str, Any], context: ts.Context | None = None, **options: Any
 ) -> ts.Future:
     return ts.KvStore.open({"driver": "ocdbt", "base": base, **options}, context=context)
+
+
+def open_arrays(folder: str, names: Sequence[str]) -> list[ts.TensorStore]:
+    database = _open_database(storage.tensorstore_spec(folder)).result()
+    spec = {"driver": "zarr3", "fill_missing_data_reads": False}
+    opening = [ts.open(spec, kvstore=database / f"{name}/", read=True) for name in names]
+    return [future.result() for future in opening]
+
+
+def parts_in(manifest: Manifest, template: dict[str, Any]) -> dict[str, Any]:
+    """The template without the parts, such as a moving average, that were not saved at all."""
+    saved = {name.partition(".")[0] for name in manifest.arrays}
+    return {k: part for k, part in template.items() if k in saved or not jax.tree.leaves(part)}
+
+
+def load_arrays(folder: str, manifest: Manifest, template: Any) -> Any:
+    """The arrays that `template` names, in its shardings and dtypes. Every process calls this."""
+    wanted = named_leaves(template)
+    for name, leaf in wanted.items():
+        if name not in manifest.arrays:
+            raise InputError(f"{folder} holds no {name}. It was saved with other settings.")
+        if (saved := tuple(manifest.arrays[name]["shape"])) != leaf.shape:
+            raise InputError(f"{folder} holds {name} with shape {saved}, not {leaf.shape}.")
+    arrays: list[jax.Array] = []
+
+    def read() -> list[int]:
+        stored = dict(zip(wanted, open_arrays(folder, list(wanted)), strict=True))
+        loaded = parallel_map(lambda name: _load(stored[name], wanted[name]), wanted, THREADS)
+        arrays.extend(array for array, _ in loaded)
+        return [number for _, total_and_elements in loaded for number in total_and_elements]
+
+    sums = hosts.summed("checkpoint restore", lambda: storage.retry(f"read {folder}", read))
+    for (name, leaf), total, elements in zip(wanted.items(), sums[::2], sums[1::2], strict=True):
+        # Every replica counts, since each process made its own read.
+        _compare(manifest, name, total, copies=elements // max(1, math.prod(leaf.shape)))
+    return jax.tree.unflatten(jax.tree.structure(template), arrays)
+
+
+def check_arrays(folder: str, manifest: Manifest) -> None:
+    """Read every array a chunk at a time, so that a small machine can check a large model."""
+
+    def total(stored: Any) -> int:
+        shape = stored.chunk_layout.read_chunk.shape or ()
+        grid = np.ndindex(*(size // part for size, part in zip(stored.shape, shape, strict=True)))
+        origins = ([i * part for i, part in zip(cell, shape, strict=True)] for cell in grid)
+        return sum(checksum(stored[region(at, shape)].read().result(), at) for at in origins)
+
+    def totals() -> list[int]:
+        return parallel_map(total, open_arrays(folder, list(manifest.arrays)), THREADS)
+
+    for name, found in zip(manifest.arrays, storage.retry(f"read {folder}", totals), strict=True):
+        _compare(manifest, name, found, copies=1)
+
+
+def _load(stored: Any, leaf: Any) -> tuple[jax.Array, tuple[int, int]]:
+    """The array, with the summed checksums and sizes of the shards on this process's devices."""
+    sharding = leaf.sharding or jax.device_put(0).sharding
+    shape = sharding.shard_shape(leaf.shape)
+    indices = sharding.addressable_devices_indices_map(leaf.shape).values()
+    copies = collections.Counter(map(origin_of, indices))
+    reads = {origin: stored[region(origin, shape)].read() for origin in copies}
+    shards = {origin: read.result() for origin, read in reads.items()}
+    total = sum(checksum(shard, origin) * copies[origin] for origin, shard in shards.items())
+    shards = {origin: shard.astype(leaf.dtype, copy=False) for origin, shard in shards.items()}
+    array = jax.make_array_from_callback(leaf.shape, sharding, lambda at: shards[origin_of(at)])
+    return array, (total, copies.total() * math.prod(shape))
+
+
+def _compare(manifest: Manifest, name: str, total: int, copies: int) -> None:
+    if (total - copies * int(manifest.arrays[name]["checksum"], 16)) % MODULUS:
+        raise DamageError(f"{name} doesn't match its checksum")

@@ -4,8 +4,14 @@ import json
 import sys
 from typing import Any
 
-from durax.checkpoint.folder import REWOUND
-from durax.checkpoint.listing import Entry, list_checkpoints, set_aside_checkpoints
+from durax.checkpoint.folder import CORRUPT, REWOUND, SUPERSEDED
+from durax.checkpoint.reading import Inspection, find_folder, list_checkpoints
+
+_SET_ASIDE = {
+    CORRUPT: "was set aside as damaged",
+    REWOUND: "was set aside by a rewind",
+    SUPERSEDED: "was set aside by set_params. A rewind to its step brings it back",
+}
 
 
 def run(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
@@ -23,21 +29,20 @@ def run(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
     for entry in entries:
         if entry.damage:
             print(f"durax: {entry.info.path} is damaged: {entry.damage}.", file=sys.stderr)
-    set_aside = set_aside_checkpoints(options.run_dir)
-    for path in set_aside:
-        print(f"durax: {path} was set aside as damaged.", file=sys.stderr)
-    for path in set_aside_checkpoints(options.run_dir, REWOUND):
-        print(f"durax: {path} was set aside by a rewind.", file=sys.stderr)
-    is_damaged = any(entry.damage for entry in entries) or (set_aside and not entries)
+    folder = find_folder(options.run_dir)
+    for why, explanation in _SET_ASIDE.items():
+        for name in folder.set_aside_names(why):
+            print(f"durax: {folder.path(name)} {explanation}.", file=sys.stderr)
+    is_damaged = any(entry.damage for entry in entries) if entries else folder.set_aside_names()
     return 1 if options.verify and is_damaged else 0
 
 
-def _as_object(entry: Entry, verified: bool) -> dict[str, Any]:
+def _as_object(entry: Inspection, verified: bool) -> dict[str, Any]:
     verdict = {"ok": not entry.damage} if verified else {}
     return vars(entry.info) | verdict | ({"damage": entry.damage} if entry.damage else {})
 
 
-def _print_table(entries: list[Entry], verified: bool) -> None:
+def _print_table(entries: list[Inspection], verified: bool) -> None:
     from rich.filesize import decimal
 
     rows = [["STEP", "KEPT AS", "METRIC", "SIZE", "TIME", *["CHECK"] * verified, "PATH"]]

@@ -3,15 +3,14 @@ import logging
 import os
 import re
 
-from durax.checkpoint.files import names_in
-from durax.checkpoint.folder import CheckpointFolder
-from durax.checkpoint.integrity import check_files
+from durax.checkpoint.folder import SUPERSEDED, CheckpointFolder
 from durax.checkpoint.lock import RunLock
-from durax.checkpoint.manifest import DamageError
+from durax.checkpoint.manifest import check_files, read_manifest
+from durax.checkpoint.reading import is_run_folder
 from durax.checkpoint.rewinds import Rewinds
 from durax.config import LoggingConfig, default_values
 from durax.config.config import absolute
-from durax.errors import InputError
+from durax.errors import DamageError, InputError
 from durax.logging import EventLog
 from durax.storage import retryable
 
@@ -27,10 +26,8 @@ def run(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
     options = parser.parse_args(arguments)
     run_dir, step = absolute(options.run_dir), options.to
     skip = None if options.skip is None else _read_range(options.skip, step)
-    if "checkpoints" not in names_in(run_dir):
-        raise InputError(
-            f"{run_dir} is no run folder with checkpoints. Give base_output_directory/run_name."
-        )
+    if not is_run_folder(run_dir):
+        raise InputError(f"{run_dir} is no run folder. Give base_output_directory/run_name.")
     lock = RunLock(run_dir)
     lock.acquire(take_over=False)
     try:
@@ -63,7 +60,7 @@ def _rewind(run_dir: str, step: int, skip: list[int] | None) -> list[str]:
     """Returns where the later checkpoints are now."""
     folder, rewinds = CheckpointFolder(f"{run_dir}/checkpoints"), Rewinds(run_dir)
     folder.tidy()
-    set_aside = rewinds.set_later_checkpoints_aside(folder)  # an earlier one may have been cut off
+    set_aside = rewinds.carry_out(folder)  # an earlier one may have been cut off
     _check_target(folder, step)
     if rewinds.add(step, skip, "rewind"):
         only_the_file = LoggingConfig(
@@ -72,14 +69,18 @@ def _rewind(run_dir: str, step: int, skip: list[int] | None) -> list[str]:
         events = EventLog(run_dir, os.path.basename(run_dir), only_the_file, process_index=0)
         events.emit("rewind", step, skip=skip)
         events.close()
-    return set_aside + rewinds.set_later_checkpoints_aside(folder)
+    return set_aside + rewinds.carry_out(folder)
 
 
 def _check_target(folder: CheckpointFolder, step: int) -> None:
     steps = folder.steps()
     if step in steps:
         try:
-            check_files(folder.path(step), folder.manifest(step))
+            if step in folder.steps(SUPERSEDED):  # the one that comes back
+                path = folder.path(f"{step}{SUPERSEDED}")
+                check_files(path, read_manifest(path))
+            else:
+                check_files(folder.path(step), folder.manifest(step))
         except DamageError as damage:
             raise InputError(f"--to {step}: that checkpoint is damaged: {damage}.") from None
     elif step != 0:

@@ -185,7 +185,9 @@ class CheckpointConfig(Section):
     enable_checkpointing: bool
     async_checkpointing: bool
     checkpoint_period: Annotated[Count, OrZero]
-    checkpoint_period_seconds: Annotated[NonNegative, OrZero]
+    checkpoint_period_seconds: Annotated[
+        Annotated[NonNegative, OrZero] | Literal["auto"], Field(union_mode="left_to_right")
+    ]
     max_num_checkpoints_to_keep: Annotated[Size | None, OrNone, synonyms(**{"-1": "None"})]
     checkpoint_backup_period: Annotated[Count, OrZero]
     checkpoint_backup_period_seconds: Annotated[NonNegative, OrZero]

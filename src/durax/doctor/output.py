@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from durax import storage
-from durax.checkpoint.files import Files, files_at
+from durax.checkpoint.folder import CheckpointFolder
 from durax.config.config import absolute
 from durax.doctor import Check
 from durax.errors import DuraxError
@@ -27,11 +27,11 @@ def write_and_read(base_output_directory: str) -> Check:
     try:
         hosts.together("doctor: storage", lambda: storage.make_folder(base))
         try:
-            detail = _round_trip(files_at(base), f"{scratch}/checkpoint", len(names))
+            detail = _round_trip(CheckpointFolder(scratch), len(names))
         finally:
             # The first process clears a shared folder, and the others what only they can see.
-            hosts.on_leader("doctor: storage", lambda: _remove(scratch))
-            hosts.together("doctor: storage", lambda: _remove(scratch))
+            hosts.on_leader("doctor: storage", lambda: storage.remove_folder(scratch))
+            hosts.together("doctor: storage", lambda: storage.remove_folder(scratch))
         return Check("storage", True, f"{base}: {detail}")
     except DuraxError as error:
         return Check("storage", False, str(error))
@@ -41,29 +41,28 @@ def write_and_read(base_output_directory: str) -> Check:
                 folder.rmdir()
 
 
-def _round_trip(files: Files, folder: str, processes: int) -> str:
+def _round_trip(checkpoints: CheckpointFolder, processes: int) -> str:
+    folder = checkpoints.path(0)
     own, neighbour = hosts.index(), (hosts.index() + 1) % processes
 
     @storage.retryable(f"write in {folder}")
     def begin() -> str:
-        return files.begin(folder)
+        return checkpoints.begin(0)
 
-    @storage.retryable(f"write in {folder}")
     def write() -> float:
         content, started = _content(own), time.perf_counter()
-        files.write(f"{draft}/{own}", content)
+        storage.write_atomically(f"{draft}/{own}", content)
         return time.perf_counter() - started
 
     @storage.retryable(f"commit {folder}")
     def commit() -> float:
         started = time.perf_counter()
-        files.publish(draft, folder)
+        checkpoints.commit(0, draft)
         return time.perf_counter() - started
 
-    @storage.retryable(f"read {folder}")
     def read() -> float:
         started = time.perf_counter()
-        content = files.read(f"{folder}/{neighbour}")
+        content = storage.read_or_none(f"{folder}/{neighbour}")
         seconds = time.perf_counter() - started
         if content is None:
             raise DuraxError(f"process {neighbour}'s file isn't in {folder}: all must share it")
@@ -84,12 +83,6 @@ def _round_trip(files: Files, folder: str, processes: int) -> str:
 
 def _content(rank: int) -> bytes:
     return np.random.default_rng(rank).bytes(_BYTES_A_PROCESS)
-
-
-def _remove(folder: str) -> None:
-    with storage.retryable(f"remove {folder}"):
-        if storage.is_remote(folder) or Path(folder).exists():
-            files_at(folder).delete(folder)
 
 
 def _missing_folders(location: str) -> list[Path]:

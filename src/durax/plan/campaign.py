@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, Mesh
 
+from durax.checkpoint.policy import AUTOSAVE_SECONDS, AUTOSAVES_TO_KEEP
 from durax.config import Config
 from durax.config.schema import MESH_AXES
 from durax.data.sources import hub_dataset
@@ -216,10 +217,15 @@ def _checkpoints_kept(config: Config, phases: Sequence[PhasePlan], seconds: floa
     )
     is_last_permanent = phases[-1].name or (periods[1] and steps % periods[1] == 0)
     rolling = before_the_end(steps, periods[0])
-    rolling += before_the_end(seconds, settings.checkpoint_period_seconds)
+    autosaves = 0
+    if settings.checkpoint_period_seconds == "auto":
+        autosaves = min(before_the_end(seconds, AUTOSAVE_SECONDS), AUTOSAVES_TO_KEEP)
+    else:
+        rolling += before_the_end(seconds, settings.checkpoint_period_seconds)
     if most := settings.max_num_checkpoints_to_keep:
+        autosaves = min(autosaves, most)
         rolling = min(rolling, most - bool(is_last_rolling))
     permanent = before_the_end(steps, periods[1]) + sum(bool(each.name) for each in phases[:-1])
     permanent += before_the_end(seconds, settings.checkpoint_backup_period_seconds)
     last = bool(is_last_rolling or is_last_permanent)
-    return min(steps, rolling + permanent + settings.checkpoint_keep_best + last)
+    return min(steps, rolling + autosaves + permanent + settings.checkpoint_keep_best + last)

@@ -1,0 +1,216 @@
+"""The durable tier, in the run's folder. A save that fails here ends the run."""
+
+import contextlib
+import dataclasses
+import json
+import logging
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from durax import storage
+from durax.checkpoint.lock import RunLock
+from durax.checkpoint.manifest import CheckpointInfo, Manifest, write_manifest
+from durax.checkpoint.policy import BEST, PERMANENT, PREEMPTION, Policy, Save
+from durax.checkpoint.reading import none_left
+from durax.checkpoint.retention import Retention
+from durax.checkpoint.rewinds import Rewind, Rewinds
+from durax.checkpoint.snapshot import describe
+from durax.checkpoint.tier import Check, Emit, SaveRequest, Task, Tier
+from durax.errors import DamageError, DuraxError
+
+logger = logging.getLogger(__name__)
+
+# A save is stuck when it has taken this long, and this many times as long as the quickest one.
+STUCK_SECONDS, STUCK_FACTOR = 30.0, 3
+
+
+class DurableTier(Tier):
+    def __init__(self, run_dir: str, policy: Policy, emit: Emit, lock: RunLock | None) -> None:
+        timeout = policy.checkpoint.checkpoint_timeout_seconds
+        super().__init__(f"{run_dir}/checkpoints", is_shared=True, timeout=timeout, lock=lock)
+        self.retention = Retention(run_dir, self, policy, emit)
+        self.rewinds: list[Rewind] = []
+        self.pending: Save | None = None
+        self.unreported: list[CheckpointInfo] = []  # committed, and so far unknown to the caller
+        self._run_dir, self._emit = run_dir, emit
+        self._saving: Task[CheckpointInfo] | None = None
+        self._quickest_seconds = math.inf
+
+    def open(self) -> None:
+        """Clear what a killed job left, and learn which checkpoints there are."""
+        saves, self.rewinds = self.on_owners(f"open {self.folder.location}", self._scan)
+        self.saves, self.verified = {save[0]: Save(*save) for save in saves}, None
+        self.retention.open()
+
+    def restore(self, step: int, template: Any, check: Check) -> tuple[Manifest, Any] | None:
+        """None if the checkpoint was damaged, and has been set aside."""
+        try:
+            return self.load(step, template, check)
+        except DamageError as damage:
+            cause = str(damage)
+        self.on_owners(f"set {self.folder.path(step)} aside", lambda: self._set_aside(step, cause))
+        self.open()
+        return None
+
+    def check_that_none_was_lost(self) -> None:
+        """For a run without a checkpoint: refuse to start it again if it ought to have one."""
+        self.on_owners(f"read {self._run_dir}", self._check_that_none_was_lost)
+
+    def record_rewind(self, to_step: int, skip: Sequence[int] | None, cause: str) -> None:
+        """The next `open` carries it out."""
+        action = f"rewind {self._run_dir}"
+        self.on_owners(action, lambda: Rewinds(self._run_dir).add(to_step, skip, cause))
+
+    def save(self, request: SaveRequest, before_write: Callable[[], None]) -> None:
+        """Call it once the save before is finished."""
+        manifest, step = request.manifest, request.manifest.step
+        if (saved := self.verified) and saved.step == step:
+            with self._reporting_failure(step):
+                if describe(request.snapshot) == saved.arrays:
+                    return self._amend(saved, manifest)
+            # The step stays permanent, but its old scores are void.
+            manifest.reasons.extend(sorted(PERMANENT & set(saved.reasons) - set(manifest.reasons)))
+        self.retention.doubt_after(step - 1)
+        is_synchronous = not self.retention.policy.checkpoint.async_checkpointing
+        waited = time.time() - request.started - request.copy_seconds
+        spared = [info.step for info in self.unreported]
+
+        def before_commit(draft: str) -> None:
+            request.before_commit()
+            self.retention.before_commit(step)
+
+        def write() -> CheckpointInfo:
+            before_write()
+            described = dataclasses.replace(manifest, arrays=describe(request.snapshot))
+            self.retention.wait()
+            self.retention.wait_for_release(step)  # an upload may be reading what this replaces
+            written = self.write(described, request.snapshot, before_commit)
+            if is_synchronous:
+                self._announce(request, waited, is_synchronous)
+            info, seconds = written.info(self.folder.path(step)), time.time() - request.started
+            self._quickest_seconds = min(seconds, self._quickest_seconds)
+            self._emit("commit", step, bytes=info.bytes, seconds=seconds, path=info.path)
+            self.retention.prune(spared)
+            return info
+
+        if not is_synchronous:
+            self._announce(request, waited, is_synchronous)
+        self.pending, self._saving = (
+            Save.of(manifest),
+            self.start(f"the save of step {step}", write),
+        )
+        if is_synchronous:
+            self.finish()
+
+    def finish(self) -> None:
+        """Wait for the save in progress. Raises its error."""
+        if self.pending and self._saving:
+            with self._reporting_failure(self.pending.step):
+                self.unreported.append(self._saving.result())
+            self.pending = self._saving = None
+
+    def can_finish_at_once(self) -> bool:
+        return self._saving is None or self._saving.done()
+
+    def is_stuck(self) -> bool:
+        """Wait for the save in progress, but only for as long as a healthy one might take."""
+        usual = 0.0 if math.isinf(self._quickest_seconds) else self._quickest_seconds
+        limit = max(STUCK_SECONDS, STUCK_FACTOR * usual)
+        return self._saving is not None and not self._saving.ends_within(limit)
+
+    def _amend(self, saved: Manifest, manifest: Manifest) -> None:
+        """The same arrays are not written twice, but new reasons, scores and progress are."""
+        manifest = dataclasses.replace(
+            manifest,
+            reasons=list(dict.fromkeys(saved.reasons + manifest.reasons)),
+            metrics=saved.metrics | manifest.metrics,
+            time=saved.time,
+            arrays=saved.arrays,
+            files=saved.files,
+        )
+        path = self.folder.path(saved.step)
+
+        def amend() -> None:
+            self.on_owners(f"save {path}", lambda: write_manifest(path, manifest))
+
+        self.retention.wait()
+        self.start(f"the save of step {saved.step}", amend).result()
+        self.add(manifest)
+        if BEST in manifest.reasons and BEST not in saved.reasons:
+            others = [info for info in self.unreported if info.step != saved.step]
+            self.unreported = [*others, manifest.info(path)]
+
+    def _announce(self, request: SaveRequest, waited: float, is_synchronous: bool) -> None:
+        started, blocked = request.started, time.time() - request.started
+        copying = blocked - waited if is_synchronous else request.copy_seconds
+        self._emit(
+            "save",
+            request.manifest.step,
+            reasons=request.manifest.reasons,
+            synchronous=is_synchronous,
+            reached_preemption=PREEMPTION in request.manifest.reasons,
+            get_old_steps_duration_secs=0.0,  # old steps are deleted in the background
+            **orbax_span("wait_for_prev", started, waited),
+            **orbax_span("checkpointer_blocking", started + waited, copying),
+            **orbax_span("checkpoint_manager_blocking", started, blocked),
+        )
+
+    @contextlib.contextmanager
+    def _reporting_failure(self, step: int) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.pending = self._saving = None
+            self._emit("save_failed", step, cause=str(error))
+            raise
+
+    def _scan(self) -> tuple[list[Save], list[Rewind]]:
+        storage.retry(f"tidy {self.folder.location}", self.folder.tidy)
+        rewinds = Rewinds(self._run_dir)
+        rewinds.settle(self.folder)
+        manifests = self.folder.manifests()
+        damaged = {step: m for step, m in manifests.items() if isinstance(m, DamageError)}
+        for step, damage in damaged.items():
+            self._set_aside(step, str(damage))
+        if damaged:
+            return self._scan()  # a superseded checkpoint may come back
+        return [Save.of(m) for m in manifests.values() if isinstance(m, Manifest)], rewinds.all()
+
+    def _set_aside(self, step: int, cause: str) -> None:
+        path = self.folder.set_aside(step)
+        self._emit("corrupt", step, cause=cause, path=path)
+        logger.warning("checkpoint %d is damaged: %s. It is set aside as %s", step, cause, path)
+
+    def _check_that_none_was_lost(self) -> None:
+        rewinds, expected = Rewinds(self._run_dir), set()
+        for event in _read_events(self._run_dir, "commit", "delete"):
+            step = event.get("step", 0)
+            if event["event_type"] == "delete":
+                expected.discard(step)
+            elif not rewinds.has_undone(step, event.get("time", 0)):
+                expected.add(step)
+        is_rewound_to_its_start = rewinds.all() and not expected
+        if (set_aside := self.folder.set_aside_names()) and not is_rewound_to_its_start:
+            raise none_left(self.folder.location, set_aside)
+        # A bucket's lifecycle rule, a scratch purge or a missing mount leaves nothing to set aside.
+        if expected:
+            raise DuraxError(
+                f"no checkpoint is left in {self.folder.location}, although this run saved step "
+                f"{max(expected)}. Put a good copy there. To start again, remove {self._run_dir} "
+                "or choose another run_name."
+            )
+
+
+def orbax_span(name: str, started: float, seconds: float) -> dict[str, float]:
+    """Fields of an event, under the names of Orbax's statistics."""
+    return {f"{name}_start_time": started, f"{name}_duration_secs": seconds}
+
+
+def _read_events(run_dir: str, *types: str) -> Iterator[dict[str, Any]]:
+    for line in (storage.read_or_none(f"{run_dir}/events.jsonl") or b"").splitlines():
+        with contextlib.suppress(ValueError):  # a kill may have torn it
+            event = json.loads(line)
+            if isinstance(event, dict) and event.get("event_type") in types:
+                yield event
