@@ -308,4 +308,4 @@ def test_each_pair_is_traced_to_its_file(tmp_path, monkeypatch, part_size):
     write_megatron(tmp_path / "corpus/e", [[[1, 2, 3]]])
     expected += [f"{tmp_path}/corpus/e.bin"] * 2
     rows = Rows(prepare(tmp_path, tmp_path / "corpus"), 1, packing=True)
-    assert rows.files(np.arange(rows.count)) == expected
+    assert rows.files(np.arange(rows.count), np.arange(rows.count) + 1) == expected
