@@ -188,7 +188,7 @@ learning_rate: auto              # the schedule's peak; auto is 3e-4 * 4096 / wi
 lr_schedule_type: cosine         # cosine, or wsd (warm up, stay, decay)
 warmup_steps_fraction: 0.1       # share of the schedule spent rising from zero
 learning_rate_final_fraction: 0.1  # the last rate, as a share of the peak
-learning_rate_schedule_steps: -1 # length of the schedule, after which the rate is 0; -1 takes steps
+learning_rate_schedule_steps: -1 # length of the schedule, after which the last rate holds; -1 takes steps
 wsd_decay_steps_fraction: 0.1    # wsd: share of the schedule spent decaying
 wsd_decay_style: linear          # wsd: linear or cosine
 adam_b1: 0.9                     # decay of the first moment
@@ -208,7 +208,7 @@ z_loss_multiplier: 0.0           # weight of the squared log-partition term
 skip_step_on_spikes: false       # skip an update whose loss or gradient norm is far above the recent ones
 skip_step_interval: 128          # steps that count as recent
 skip_step_scaling_factor: 6.0    # standard deviations that count as far
-max_nonfinite_steps: 10          # this many non-finite gradients in a row end the run
+max_nonfinite_steps: 10          # this many non-finite gradients in a row are divergence
 loss_scale_initial: 32768        # float16: the first loss scale
 loss_scale_growth_interval: 2000 # float16: finite steps before the scale doubles
 ema_decay: 0.0                   # keep a moving average of the weights with this decay; 0 for none
@@ -287,8 +287,8 @@ use_ema_weights: false           # take a checkpoint's moving average in place o
 
 # ---- Faults
 step_timeout_seconds: 1800       # exit 42, saving if possible, after this long without progress; 0 never does
-rollback_on_divergence: false    # after divergence, restore a sound checkpoint and skip the batches involved
-max_rollbacks: 3                 # rollbacks before the run gives up
+rollback_on_divergence: true     # after divergence, go back to a checkpoint and skip the batches involved; false ends the run
+max_rollbacks: 3                 # rollbacks within 1,000 steps before the run gives up
 replay_check_period: 0           # compute every Nth step twice and exit 42 if the results differ; 0 never does
 
 # ---- Checkpoint logging (events.jsonl is always written)

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 import durax
+from durax.logging import read_events
 from tests.helpers import tiny_config
 
 
@@ -17,6 +18,10 @@ def tiny_trainer(folder, *attached, evaluators=None, **settings):
 
 def saved_steps(run_dir):
     return sorted(int(path.name) for path in Path(run_dir, "checkpoints").iterdir())
+
+
+def events(run_dir, kind):
+    return [event for event in read_events(str(run_dir)) if event["event_type"] == kind]
 
 
 def assert_same(ours, theirs):

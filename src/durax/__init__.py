@@ -25,12 +25,18 @@ __all__ = [
     "load_config",
 ]
 
-# Lightest first. Each is imported on demand, so that a config mistake never waits for JAX.
-_HOMES = ("errors", "config", "checkpoint", "callback", "train.trainer")
+# Each is imported on demand, so that a config mistake never waits for JAX.
+_MODULES = {
+    "errors": ("ConfigError", "DuraxError", "InputError", "Preempted", "RetryableError"),
+    "config": ("Config", "load_config"),
+    "checkpoint": ("CheckpointInfo",),
+    "callback": ("Callback", "Status"),
+    "train.trainer": ("Result", "Trainer"),
+}
 
 
 def __getattr__(name: str) -> Any:
-    for home in _HOMES if name in __all__ else ():
-        if hasattr(module := importlib.import_module(f"durax.{home}"), name):
-            return getattr(module, name)
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"durax.{module}"), name)
     raise AttributeError(f"module 'durax' has no attribute '{name}'")

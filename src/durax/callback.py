@@ -2,12 +2,11 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeAlias
 
 from durax.checkpoint import CheckpointInfo
 
-if TYPE_CHECKING:
-    from durax.train.trainer import Trainer
+Trainer: TypeAlias = Any  # a `durax.Trainer`, which imports this module
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,22 +37,22 @@ class Callback:
     # An ordinary callback's error is logged once. A critical one's saves the run and propagates.
     critical: bool = False
 
-    def on_fit_start(self, trainer: "Trainer", status: Status) -> None:
+    def on_fit_start(self, trainer: Trainer, status: Status) -> None:
         """Before the first step of each `fit`, after any restore."""
 
-    def on_step_end(self, trainer: "Trainer", status: Status) -> None:
+    def on_step_end(self, trainer: Trainer, status: Status) -> None:
         """Once for each step, in order. The devices may already be one step further."""
 
-    def on_eval_end(self, trainer: "Trainer", status: Status) -> None:
+    def on_eval_end(self, trainer: Trainer, status: Status) -> None:
         """After an evaluation, with its results in `status.metrics`."""
 
-    def on_epoch_end(self, trainer: "Trainer", status: Status) -> None:
+    def on_epoch_end(self, trainer: Trainer, status: Status) -> None:
         """After a step that completed a pass over the data."""
 
-    def on_checkpoint(self, trainer: "Trainer", status: Status) -> None:
+    def on_checkpoint(self, trainer: Trainer, status: Status) -> None:
         """When `status.checkpoint` has become durable, which may be some steps after its save."""
 
-    def on_fit_end(self, trainer: "Trainer", status: Status) -> None:
+    def on_fit_end(self, trainer: Trainer, status: Status) -> None:
         """After the last step and the last commit; `status.reason` says why."""
 
     def state_dict(self) -> dict[str, Any]:

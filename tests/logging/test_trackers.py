@@ -15,7 +15,7 @@ import durax
 from durax import storage
 from durax.logging import background, tensorboard, wandb
 from durax.logging.progress import Progress
-from durax.train.built_in import built_in
+from durax.train.callbacks import built_in
 from tests.gcs import gcs_bucket  # noqa: F401
 from tests.helpers import losses, start_durax, tiny_arguments, tiny_config
 from tests.trainers import tiny_trainer, warnings_in
@@ -206,7 +206,7 @@ def test_no_trackers_library_is_imported_before_the_first_step(tmp_path):
     pytest.importorskip("wandb")
     script = """
 import sys, time, durax
-from durax.train.built_in import built_in
+from durax.train.callbacks import built_in
 config = durax.load_config(enable_wandb=True, registry="mlflow")
 for callback in built_in(config, 0):
     callback.on_fit_start(None, durax.Status("compiling", 0, 9))

@@ -1,7 +1,6 @@
 """Phases: their lengths and rates by arithmetic, and whole campaigns through the trainer."""
 
 import json
-import logging
 import shutil
 
 import jax
@@ -150,7 +149,7 @@ def test_a_campaign_stopped_within_and_between_phases_ends_the_same(tmp_path, se
 
 def test_the_next_phase_is_compiled_before_its_boundary(tmp_path, settings, caplog):
     def wait_and_listen(trainer):
-        trainer._state.recipes[1].programs.__dict__["step"].result()
+        trainer._state.setups[1].programs.__dict__["step"].result()
         caplog.clear()
 
     with tiny_trainer(tmp_path, AtStep(1, wait_and_listen, critical=True), **settings) as trainer:
@@ -201,14 +200,9 @@ def test_only_phases_that_have_not_ended_can_change(straight, settings):
     assert extended[:11] == [*trained, trained[-1], 1e-3]
 
 
-def test_a_plain_run_is_extended_by_phases_without_a_jump(tmp_path, caplog):
+def test_a_plain_run_is_extended_by_phases_without_a_jump(tmp_path):
     with tiny_trainer(tmp_path, steps=10) as trainer:
         last_rate = trainer.fit().metrics["learning/current_learning_rate"]
-    with caplog.at_level(logging.WARNING):
-        tiny_trainer(tmp_path, steps=100).close()
-        tiny_trainer(tmp_path, steps=100, learning_rate_schedule_steps=10).close()
-    assert "the rate jumps from 0.0003 to 0.003" in caplog.text
-    assert "train at the rate 0. " in caplog.text
 
     more = B | {"steps": 2, "learning_rate_final_fraction": 0}
     with pytest.raises(durax.ConfigError, match="name: b, steps: 10"):

@@ -7,9 +7,9 @@ import numpy as np
 import optax
 import pytest
 
+import durax
 from durax.data.batch import Batch
 from durax.parallel.sharding import filled
-from durax.train.dry_run import planned_schedule
 from durax.train.step import TrainStep
 from tests.helpers import tiny_config
 from tests.hlo import collectives
@@ -112,19 +112,17 @@ def test_without_an_axis_of_their_own_the_replicas_are_the_slices():
     assert (mesh.shape["diloco"], mesh.shape["data"]) == (2, 2)
 
 
-@pytest.mark.parametrize(
-    ("length", "warns"),
-    [
-        ({"steps": 7}, True),
-        ({"steps": 6}, False),
-        ({"total_tokens": 7 * 8 * 32}, True),
-        ({"phases": [{"name": "a", "steps": 3}, {"name": "b", "steps": 4}]}, True),
-        ({"phases": [{"name": "a", "steps": 2}, {"name": "b", "steps": 4}]}, False),
-    ],
-)
-def test_steps_after_the_last_sync_are_warned_of(length, warns, tmp_path):
-    notices = planned_schedule(tiny_config(tmp_path, **DILOCO, **length), None, 1).notices()
-    assert any("will lack the last 1 steps" in notice for notice in notices) == warns
+@pytest.mark.parametrize("stop", [None, 4])
+def test_a_run_ends_with_a_sync(stop, tmp_path):
+    def train(name, steps, period):
+        settings = DILOCO | {"ici_diloco_parallelism": 2, "diloco_sync_period": period}
+        config = tiny_config(tmp_path, run_name=name, steps=5, **settings)
+        with durax.Trainer(config, devices=jax.devices()[:2]) as trainer:
+            trainer.fit(steps)
+            return trainer.get_params()
+
+    train("cut short", stop, period=36)
+    assert_close(train("cut short", None, period=36), train("whole", None, period=5), atol=1e-6)
 
 
 @pytest.mark.parametrize(("layout", "warns"), [("data=2", True), ("diloco=2", False)])

@@ -4,29 +4,20 @@ import signal
 import threading
 
 import jax
-import numpy as np
 import pytest
 
 import durax
-from durax.checkpoint.reading import open_checkpoint
-from durax.data.datasets import FileData, SyntheticData
+from durax.data.datasets import SyntheticData
 from durax.data.held_out import HeldOut
-from durax.logging import JsonLinesWriter, cloud_object, read_events
+from durax.logging import JsonLinesWriter, cloud_object
 from durax.logging.json_lines import read_json_lines
 from durax.parallel import watchdog
-from durax.train.divergence import Diverged, LossWatch
-from durax.train.state import RunState
 from tests import gcs
-from tests.data.corpora import write
 from tests.helpers import ROOT, losses, start_durax, start_job, tiny_arguments, tiny_config
 from tests.train.faults import unreadable_from
-from tests.trainers import AtStep, assert_same, saved_steps, tiny_trainer
+from tests.trainers import AtStep, assert_same, events, saved_steps, tiny_trainer
 
 gcs_bucket = gcs.gcs_bucket
-
-
-def events(run_dir, kind):
-    return [event for event in read_events(str(run_dir)) if event["event_type"] == kind]
 
 
 def train_until_exit(code, folder, callback, start=start_job, **settings):
@@ -237,7 +228,7 @@ def test_a_replay_check_changes_nothing_and_catches_a_flipped_bit(tmp_path, monk
         config = tiny_config(tmp_path, run_name=name, checkpoint_period=2, **settings)
         with durax.Trainer(config, devices=jax.devices()[:2]) as trainer:
             if name == "faulty":
-                plant(trainer._state.recipe.programs.step)
+                plant(trainer._state.setup.programs.step)
             trainer.fit()
             return trainer.get_params()
 
@@ -258,92 +249,3 @@ def test_a_replay_check_changes_nothing_and_catches_a_flipped_bit(tmp_path, monk
         train("faulty", replay_check_period=3)
     assert [event["step"] for event in events(tmp_path / "faulty", "replay_mismatch")] == [3]
     assert saved_steps(tmp_path / "faulty") == [2]
-
-
-def watched(config, series):
-    watch = LossWatch()
-    for step, loss in enumerate(series, 1):
-        metrics = {"learning/loss": loss, "learning/nonfinite_streak": 0}
-        watch = watch.after(config, step, metrics)
-        watch.check(config, step, metrics)
-
-
-def test_only_a_jump_that_lasts_counts_as_divergence(tmp_path):
-    config = tiny_config(tmp_path, rollback_on_divergence=True)
-    noise = np.random.default_rng(0).normal(0, 0.15, 2000)
-    healthy = 2 + 4 * np.exp(-np.arange(2000) / 100) + noise
-    watched(config, healthy)
-    watched(config, healthy + 5 * (np.arange(2000) % 500 >= 495))
-    jumping = healthy + 3 * (np.arange(1, 2001) >= 700)
-    with pytest.raises(Diverged) as raised:
-        watched(config, jumping)
-    assert (raised.value.first_step, raised.value.step) == (700, 709)
-    watched(tiny_config(tmp_path), jumping)
-
-
-@pytest.fixture
-def sums(tmp_path):
-    texts = [f"{a} + {b} = {a + b}" for a in range(60) for b in range(60)]
-    path = write(tmp_path / "sums.jsonl", texts)
-    data = {"dataset_type": "files", "train_files": path, "eval_files": path, "eval_steps": 16}
-    return data | {"steps": 100, "eval_interval": 100, "rollback_on_divergence": True}
-
-
-def poison(monkeypatch, factor, batches=(50,)):
-    """The update from each of these batches multiplies the weights, as a wild gradient would."""
-    take, advance = FileData.take, RunState.advance
-
-    def marked(data, numbers):
-        batch = take(data, numbers)
-        batch.inputs[np.isin(numbers // 8 + 1, batches), 0] = 0
-        return batch
-
-    def ruining(state, batch):
-        is_poison, metrics = not np.asarray(batch.inputs)[0, 0, 0], advance(state, batch)
-        if is_poison:
-            state.arrays["params"] = jax.tree.map(lambda x: x * factor, state.arrays["params"])
-        return metrics
-
-    monkeypatch.setattr(FileData, "take", marked)
-    monkeypatch.setattr(RunState, "advance", ruining)
-
-
-@pytest.mark.parametrize(("factor", "cause"), [(1e37, "non-finite"), (-3, "jumped")])
-def test_a_poisoned_run_rolls_back_and_ends_like_a_clean_one(
-    tmp_path, monkeypatch, sums, factor, cause
-):
-    settings = sums | {"checkpoint_period": 10, "max_num_checkpoints_to_keep": 1}
-    with tiny_trainer(tmp_path / "clean", **settings) as trainer:
-        clean = trainer.fit().metrics["eval/avg_loss"]
-    poison(monkeypatch, factor)
-    with tiny_trainer(tmp_path / "whole", **settings) as trainer:
-        result, weights = trainer.fit(), trainer.get_params()
-    assert result.metrics["eval/avg_loss"] == pytest.approx(clean, rel=0.02)
-    (rollback,) = events(trainer.run_dir, "rollback")
-    assert (rollback["step"], rollback["skip"]) == (40, [50, 60]) and cause in rollback["cause"]
-
-    for steps in 65, None:  # the restart comes after the rollback
-        with tiny_trainer(tmp_path / "restarted", **settings) as trainer:
-            trainer.fit(steps)
-            restarted = trainer.get_params()
-    assert_same(restarted, weights)
-
-
-def test_rollbacks_need_no_periodic_save_and_end_at_their_limit(tmp_path, monkeypatch, sums):
-    poison(monkeypatch, 1e37, batches=(3, 30))
-    with (
-        tiny_trainer(tmp_path, max_rollbacks=1, max_nonfinite_steps=2, **sums) as trainer,
-        pytest.raises(durax.DuraxError, match=r"diverged.*max_rollbacks=1"),
-    ):
-        trainer.fit()
-    assert [(e["step"], e["skip"]) for e in events(trainer.run_dir, "rollback")] == [(0, [3, 5])]
-
-
-def test_a_jump_just_before_a_phases_end_is_still_rolled_back(tmp_path, monkeypatch, sums):
-    poison(monkeypatch, -3)
-    other = write(tmp_path / "other.jsonl", ["1 + 1 = 2"] * 50)
-    phases = [{"name": "a", "steps": 54}, {"name": "b", "steps": 10, "train_files": other}]
-    with tiny_trainer(tmp_path, phases=phases, checkpoint_period=10, **sums) as trainer:
-        assert trainer.fit().reason == "completed"
-    assert [(e["step"], e["skip"]) for e in events(trainer.run_dir, "rollback")] == [(40, [50, 60])]
-    assert open_checkpoint(f"{trainer.run_dir}/checkpoints/54").info.reasons == ("phase",)

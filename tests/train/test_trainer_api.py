@@ -12,8 +12,6 @@ import pytest
 
 import durax
 from durax.logging import read_events
-from durax.logging.progress import Progress
-from durax.train.hooks import Hooks
 from tests.helpers import ROOT, losses, read_lines, start_durax, start_job, tiny_arguments
 from tests.trainers import (
     AtStep,
@@ -125,12 +123,12 @@ def test_a_metrics_file_that_cannot_be_written_is_refused_at_the_start(tmp_path)
         tiny_trainer(tmp_path, metrics_file=tmp_path)
 
 
-def test_a_namesake_of_a_built_in_callback_gets_its_state_in_every_process():
-    first, second = (type("Progress", (Counter,), {})() for _ in range(2))
-    first.steps = [1, 2]
-    states = Hooks(None, [Progress(1), first], {}).state_dict()
-    Hooks(None, [second], {}).load_state_dict(states)  # only process 0 has the built-in ones
-    assert second.steps == [1, 2]
+def test_a_namesake_of_a_built_in_callback_is_stored_under_its_own_name(tmp_path):
+    # Only process 0 has the built-in ones, so a name that counted them would differ elsewhere.
+    with tiny_trainer(tmp_path, type("Progress", (Counter,), {})(), steps=2) as trainer:
+        trainer.fit()
+    manifest = json.loads(Path(trainer.status.checkpoint.path, "durax.json").read_text())
+    assert manifest["progress"]["callbacks"]["Progress"]["steps"] == [1, 2]
 
 
 def test_a_failing_callback_is_logged_once_and_the_run_goes_on(tmp_path, caplog):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import durax
 from durax.checkpoint.reading import open_checkpoint
-from durax.train.stopping import Scores
+from durax.train.early_stopping import EarlyStopping
 from tests.helpers import losses, start_durax, tiny_arguments, tiny_config
 from tests.trainers import Watcher, assert_same, saved_steps, scripted, tiny_trainer, warnings_in
 
@@ -31,7 +31,7 @@ def scaled(params, factor):
 def test_patience_counts_evaluations_since_a_real_improvement(scores, patience, min_delta, mode):
     rules = {"early_stopping_patience": patience, "early_stopping_min_delta": min_delta}
     config = EVALUATION.model_copy(update=rules | {"monitor_mode": mode})
-    state, to_beat, improved_at = Scores(), math.inf, -1
+    state, to_beat, improved_at = EarlyStopping(), math.inf, -1
     for index, score in enumerate(scores):
         if score < to_beat - min_delta:
             to_beat, improved_at = score, index

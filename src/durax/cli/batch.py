@@ -58,7 +58,7 @@ def _rows(config: Config, campaign: "RunSchedule", step: int) -> list[dict[str, 
     from durax.data.tokenizer import load_tokenizer
 
     segment = campaign.timeline.segment_of(step)
-    last = max(campaign.total_steps, campaign.past.step)
+    last = max(campaign.total_steps, campaign.saved.step)
     if not segment.step < step <= last:
         raise InputError(f"--step {step}: this run's known steps are {segment.step + 1} to {last}.")
     data = campaign.data_of(step)

@@ -27,16 +27,11 @@ from durax.report.series import (
     Series,
     collect_series,
 )
-from durax.train.config_diff import EVALUATION_KEYS
+from durax.train.config_diff import keys_that_void_scores
 
 FORMAT_VERSION = 1
 # Every other type of event is notable, and gets a row on the page.
 _ROUTINE_EVENTS = "run_start compile phase save commit local_commit delete restore run_end".split()
-
-
-def keys_that_void_scores(metric: str) -> list[str]:
-    keys = [key for key in EVALUATION_KEYS if key != "eval_files"]  # they may only have moved
-    return keys if metric.startswith("eval/") else [*keys, "train_files"]
 
 
 class NoRun(InputError):

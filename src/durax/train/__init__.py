@@ -1,1 +1,1 @@
-"""The jitted step, evaluation, and the loop that orders them."""
+"""Training a run: its start-up, its state, the loop, and recovery from faults."""

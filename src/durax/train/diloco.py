@@ -99,6 +99,16 @@ class DiLoCo:
         replicas |= {"params": own_params}
         return {"params": params, "momentum": momentum, "replicas": replicas}, _pooled(metrics)
 
+    def synced(self, state: State) -> State:
+        """The state after a sync now, in the middle of a period."""
+        replicas, template = state["replicas"], self.template
+        layout = template["params"], template["momentum"], template["replicas"]["params"]
+        program = jax.jit(self._sync, out_shardings=shardings_of(layout), donate_argnums=(1, 2, 3))
+        arrays = state["params"], state["momentum"], replicas["params"]
+        params, momentum, own_params = program(state["step"], *arrays)
+        replicas = replicas | {"params": own_params}
+        return state | {"params": params, "momentum": momentum, "replicas": replicas}
+
     def _sync(self, step: jax.Array, shared: Params, momentum: Params, own: Params) -> Any:
         """A step of Nesterov's momentum, with the replicas' mean progress as its gradient."""
         decay, rate = self._config.diloco_outer_momentum, self._config.diloco_outer_lr

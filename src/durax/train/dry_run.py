@@ -8,7 +8,6 @@ from durax.config.phases import read_phases
 from durax.data.datasets import load_data_of_phases
 from durax.data.order.timeline import skips_of
 from durax.data.workers import Engine, run_locally
-from durax.train.resume import Past
 from durax.train.schedule import RunSchedule, Span
 
 
@@ -29,8 +28,8 @@ def planned_schedule(
         Span(phase, data, rows_per_step(phase.config, devices))
         for phase, data in zip(phases, datasets, strict=True)
     ]
-    past = Past()
-    if manifest:
-        own_config = None if is_branch else manifest.config
-        past = Past.read(manifest.step, manifest.progress, own_config, spans)
-    return RunSchedule.plan(spans, past, skips_of(read_rewinds(config.run_dir)))
+    skips = skips_of(read_rewinds(config.run_dir))
+    if not manifest:
+        return RunSchedule.plan(spans, skips)
+    own_config = None if is_branch else manifest.config
+    return RunSchedule.plan(spans, skips, manifest.step, manifest.progress, own_config)

@@ -1,181 +1,324 @@
-"""One fit. It owns the order: update, evaluate, decide whether to stop, save.
+"""One fit: step, log, evaluate, save, until there is a reason to stop."""
 
-The devices work on one step while the host reads the step before, so neither waits for the other.
-"""
-
-import contextlib
 import logging
 import math
 import time
 from collections.abc import Callable
-from typing import Any
 
+from durax.data.batch import Batch
 from durax.errors import DuraxError
 from durax.parallel import hosts, signals
 from durax.parallel.watchdog import Watchdog
-from durax.train import emergency_save
+from durax.train.callbacks import CallbackList
 from durax.train.divergence import Diverged
-from durax.train.examiner import Examiner
-from durax.train.hooks import Hooks
-from durax.train.prefetch import Feed
-from durax.train.recorder import Dispatched
-from durax.train.results import Results
+from durax.train.evaluation import UserEvaluators, missing_monitored_metric, score_weights
+from durax.train.metrics import RunningStep
+from durax.train.prefetch import Prefetcher
 from durax.train.rollback import roll_back
-from durax.train.saver import Saver
+from durax.train.saving import Saver
 from durax.train.startup import OpenRun
-from durax.train.stop_flags import Agreement, Votes
+from durax.train.stop_flags import Flags, StopFlags
 
 logger = logging.getLogger(__name__)
 
 
 class Loop:
-    def __init__(self, run: OpenRun, hooks: Hooks, is_stop_requested: Callable[[], bool]) -> None:
-        self._run, self._state, self._hooks = run, run.state, hooks
+    def __init__(
+        self,
+        run: OpenRun,
+        callbacks: CallbackList,
+        evaluators: UserEvaluators,
+        is_stop_requested: Callable[[], bool],
+    ) -> None:
+        self._run, self._state, self._metrics = run, run.state, run.metrics
+        self._callbacks, self._evaluators = callbacks, evaluators
         self._is_stop_requested = is_stop_requested
-        self._agreement = Agreement(run.state.recipe.mesh, self._own_votes)
-        self._saver = Saver(run.state, run.checkpointer, run.recorder, hooks.state_dict)
-        self.watchdog = Watchdog(run.state.config, self.record_stall, self._save_before_exit)
-        self._examiner = Examiner(run.state, hooks, self._agreement, self.watchdog)
-        self.results = Results(
-            run.state, run.recorder, hooks, self._examiner, self._saver, self.watchdog
-        )
+        self._saver = Saver(run, callbacks.state_dict)
+        self.flags = StopFlags(run.state.setup.mesh, self._own_flags)
+        self.watchdog = Watchdog(run.state.config, self.record_stall, self._before_exit)
+        self._until = math.inf
+        self._show_restored_state()
 
     def fit(self, steps: int | None) -> str:
         """Train so many steps, or to the run's end; save; and say why the fit ended."""
-        state = self._state
-        self._until = math.inf if steps is None else state.step + steps
-        self._agreement.start_afresh()
-        self._aim()
-        self.results.make_up_for_evaluation()
-        while not self._reason_to_end():
+        self._until = math.inf if steps is None else self._state.step + steps
+        self.flags.reset()
+        while True:
+            if self._evaluation_is_due():  # a signal or a fault cut it short before a save
+                self._evaluate()
+            if self._reason_to_stop():
+                return self._finish()
             try:
                 self._train_phase()
             except Diverged as diverged:
                 self._roll_back(diverged)
-        # The save may be most of a short round, so a signal or a request during it counts too.
-        saved_for, reason = None, self._agree_on_ending()
-        while reason != saved_for:
-            self._save_if_due(ending=reason)
-            self._announce_checkpoints(wait=True)
-            saved_for, reason = reason, self._agree_on_ending()
-        if state.step == self._last_step:
-            self._saver.note_completion(self.results.measured)
-        return reason
-
-    def _aim(self) -> None:
-        """Again after a rollback, whose skipped batches may end the data sooner."""
-        self._last_step = int(min(self._until, self._state.campaign.total_steps))
-        self._examiner.end_of_fit = self._last_step
 
     def _train_phase(self) -> None:
         """Train to the end of the next step's phase, unless the fit ends first."""
-        state, campaign = self._state, self._state.campaign
-        number = campaign.number_of(state.step + 1)
-        last_step = min(campaign.spans[number].end, self._last_step)
-        self._save_if_due()
-        with contextlib.closing(Feed(state.next_recipe, campaign, state.step, last_step)) as feed:
-            self._get_ready(number)
-            self._look_ahead(feed)
-            self._agreement.exchange_now()
-            while state.step < last_step and not self._reason_to_end():
-                self._dispatch(feed.take())
-                # An evaluation needs this step's weights, before the next step takes them.
-                self.results.read(leave=0 if self._examiner.is_due(state.step) else 1)
-                self._look_ahead(feed)
+        state = self._state
+        end = min(state.schedule.span_of(state.step + 1).end, self._last_step)
+        if reasons := self._saver.reasons_to_save(self.flags.take_timers):
+            self._save(reasons)
+
+        with Prefetcher(state.next_setup, state.schedule, state.step, end) as batches:
+            self._start_phase(batches)
+            while state.step < end and not self._reason_to_stop():
+                self._train_step(batches.take())
+                self._log()
+                if self._evaluation_is_due():
+                    self._evaluate()
+                self._prefetch(batches)
                 self._announce_checkpoints(wait=False)
-                self._agreement.exchange()
-                if state.step < last_step and not self._reason_to_end():
-                    self._save_if_due()
-        self.results.read(leave=0)
+                self.flags.exchange()
+                if state.step == end or self._reason_to_stop():
+                    break
+                if reasons := self._saver.reasons_to_save(self.flags.take_timers):
+                    self._save(reasons)
+        self._log_all()
 
-    @property
-    def votes(self) -> Votes:
-        return self._agreement.votes
+    def _finish(self) -> str:
+        self._write_metrics()
+        # The save may be most of a short round, so a signal or a request during it counts too.
+        saved_for, reason = None, self._agree_on_ending()
+        if self._state.step == self._last_step:
+            self._state.record_end_of_fit()
+        while reason != saved_for:
+            if reasons := self._saver.reasons_to_save(self.flags.take_timers, ending=reason):
+                self._save(reasons, is_last=True)
+            self._announce_checkpoints(wait=True)
+            saved_for, reason = reason, self._agree_on_ending()
+        if self._state.step == self._last_step:
+            self._saver.mark_last_step_good()
+        return reason
 
-    def _own_votes(self) -> Votes:
-        failure = self._hooks.failure
-        exit_code = getattr(failure, "exit_code", DuraxError.exit_code) if failure else 0
-        timers = self._run.checkpointer.timers()
-        return Votes(signals.received(), self._is_stop_requested(), exit_code, *timers)
+    # ---- Step
 
-    def _reason_to_end(self) -> str | None:
-        state, votes = self._state, self._agreement.votes
-        if votes.failed:
-            return "error"
-        if votes.signal:
-            return "preempted"
-        if rule := state.scores.reason_to_stop(state.config.evaluation):
-            return rule
-        if state.step >= state.campaign.total_steps:
-            return "completed"
-        if votes.stop_requested:
-            return "stop_requested"
-        return "steps" if state.step >= self._last_step else None
-
-    def _agree_on_ending(self) -> str:
-        self._agreement.exchange_now()
-        return self._reason_to_end() or "steps"
-
-    def _get_ready(self, number: int) -> None:
+    def _start_phase(self, batches: Prefetcher) -> None:
         """Wait for this phase's programs, and have the next phase's compiled meanwhile."""
         state, events = self._state, self._run.events
-        programs, span = state.recipes[number].programs, state.campaign.spans[number]
+        number = state.schedule.number_of(state.step + 1)
+        programs, span = state.setups[number].programs, state.schedule.spans[number]
         self.watchdog.note("compiling", "the compiler")
         for compilation in programs.needed():
-            if not self._agreement.wait_for(compilation):
+            if not self.flags.wait_for(compilation):
                 return  # a signal came first
             compilation.result()
-        if programs.started and not self._run.recorder.seconds_per_step:
+        if programs.started and not self._metrics.seconds_per_step:
             events.emit("compile", state.step, seconds=time.time() - programs.started)
-        if number + 1 < len(state.recipes):  # the boundary needs this phase's evaluation too
-            state.recipes[number].start_compiling()
-            state.recipes[number + 1].start_compiling()
+        if number + 1 < len(state.setups):  # the boundary needs this phase's evaluation too
+            state.setups[number].start_compiling()
+            state.setups[number + 1].start_compiling()
+
         if changes := state.take_changes():
             events.emit("config_change", state.step, changes=changes)
         if span.phase.name and state.step == span.start:
             events.emit("phase", state.step, name=span.phase.name, index=number)
             if hosts.index() == 0:
                 logger.info("phase %s: steps %d to %d", span.phase.name, span.start + 1, span.end)
-        self.results.show(state="training")
+        self._callbacks.update_status(state="training")
+        self._prefetch(batches)
+        self.flags.exchange_now()
 
-    def _look_ahead(self, feed: Feed) -> None:
+    def _prefetch(self, batches: Prefetcher) -> None:
         self.watchdog.note("training", f"the data of the steps after {self._state.step}")
-        if not self._hooks.failure:
-            with self._hooks.failing_after_a_save():
-                feed.look_ahead(give_up=lambda: signals.received() > 0)
+        if not self._callbacks.failure:
+            with self._callbacks.failing_after_a_save():
+                batches.fetch(give_up=lambda: signals.received() > 0)
 
-    def _dispatch(self, batch: Any) -> None:
-        state, step, started = self._state, self._state.step + 1, time.perf_counter()
+    def _train_step(self, batch: Batch) -> None:
+        """Give the devices the next step, without waiting for it."""
+        state, started = self._state, time.perf_counter()
+        step, train_step = state.step + 1, state.next_setup.train_step
         self.watchdog.note("training", f"step {step}")
         self._run.lock.check()
-        train_step, rate = state.next_recipe.train_step, state.campaign.rate(step)
-        self.results.expect(Dispatched(step, train_step, rate, started, state.advance(batch)))
+        self._metrics.running.append(RunningStep(step, train_step, started, state.advance(batch)))
 
-    def _save_if_due(self, ending: str | None = None) -> None:
-        if due := self._saver.due(self._agreement.take_timers, self.results.measured, ending):
-            self.results.read(leave=0)
-            self.watchdog.note("saving", f"the save of step {self._state.step}")
-            self._saver.save(due, self.results.measured, is_last=ending is not None)
+    # ---- Log
+
+    def _log(self) -> None:
+        """Log the step before the one that the devices are on, so that neither side waits."""
+        while len(self._metrics.running) > 1:
+            self._log_oldest_step()
+        if self._state.may_have_changed_domain():
+            self._log_all()
+            self._check_for_new_domain()
+
+    def _log_all(self) -> None:
+        while self._metrics.running:
+            self._log_oldest_step()
+
+    def _log_oldest_step(self) -> None:
+        state = self._state
+        self.watchdog.note("training", f"step {self._metrics.running[0].step} and its callbacks")
+        step, metrics = self._metrics.read(state.schedule)
+        state.record_step(step, metrics)
+        self._callbacks.call(
+            "on_step_end",
+            step=step,
+            epoch=metrics.get("data/epochs", 0.0),
+            metrics=state.progress.metrics,
+            seconds_left=(state.schedule.total_steps - step) * self._metrics.seconds_per_step,
+        )
+        if not self._has_evaluations():
+            self._check_monitored(metrics)
+        state.check_for_divergence(step, metrics)
+        self._saver.mark_good_before(step, metrics)
+        if not (step == state.step and self._evaluation_is_due()):  # its scores join its line
+            self._end_step()
+
+    def _write_metrics(self) -> None:
+        with self._callbacks.failing_after_a_save():
+            self._metrics.write()
+
+    def _end_step(self) -> None:
+        self._write_metrics()
+        epochs_before, self._epochs = self._epochs, int(self._callbacks.status.epoch)
+        if self._epochs > epochs_before:
+            self._callbacks.call("on_epoch_end")
+
+    def _check_for_new_domain(self) -> None:
+        """Unshuffled data may just have become harder. Then the batch before is as easy as ever."""
+        state = self._state
+        if not state.may_have_changed_domain():
+            return
+        self.watchdog.note("compiling", "the check of a jump in the loss")
+        calm_step = state.progress.loss_watch.trouble_since - 1
+        setup = state.setups[state.schedule.number_of(calm_step)]
+        with Prefetcher(setup, state.schedule, calm_step - 1, calm_step) as batches:
+            self._prefetch(batches)
+            self.flags.exchange_now()
+            if not self._is_interrupted():
+                state.record_loss_of_calm_batch(setup, batches.take())
+
+    # ---- Evaluate
+
+    def _has_evaluations(self) -> bool:
+        has_any = bool(self._state.setup.evaluator or self._evaluators)
+        return has_any and self._state.config.evaluation.eval_interval > 0
+
+    def _evaluation_is_due(self) -> bool:
+        state = self._state
+        if state.progress.evaluated_step >= state.step or self._is_interrupted():
+            return False
+        is_due = state.is_scheduled_for_evaluation() or state.step >= self._last_step
+        return is_due and self._has_evaluations()
+
+    def _evaluate(self) -> None:
+        state, callbacks = self._state, self._callbacks
+        self._log_all()  # the next step would take these weights
+        activity, started = callbacks.status.state, time.perf_counter()
+        callbacks.update_status(state="evaluating")
+        scores = self._score()
+        callbacks.update_status(state=activity)
+        if scores is not None:
+            scores["perf/eval_time_seconds"] = time.perf_counter() - started
+            state.record_evaluation(scores)
+            self._check_monitored(state.measured)
+            self._metrics.add(state.step, state.measured)
+            self._write_metrics()
+            callbacks.call("on_eval_end", metrics=state.progress.metrics)
+        self._end_step()
+
+    def _score(self) -> dict[str, float] | None:
+        """None after a signal or a failed read. The step is then saved, and a restart scores it."""
+        state, evaluator = self._state, self._state.setup.evaluator
+        awaited = f"the evaluation of step {state.step}"
+
+        def give_up() -> bool:
+            self.watchdog.note("evaluating", awaited)
+            return self.flags.exchange().signal > 0
+
+        self.watchdog.note("compiling", "the compiler")
+        if evaluator and not self.flags.wait_for(evaluator.compilation):
+            return None
+        self.watchdog.note("evaluating", awaited)
+        try:
+            return score_weights(state, self._evaluators, give_up)
+        except DuraxError as error:  # every process has heard of it
+            if not self.flags.exchange_now().signal:
+                self._callbacks.fail(error)
+                self.flags.exchange_now()
+            return None
+
+    def _check_monitored(self, metrics: dict[str, float]) -> None:
+        if error := missing_monitored_metric(self._state.config, metrics, self._evaluators):
+            self._callbacks.fail(error)
+
+    # ---- Save
+
+    def _save(self, reasons: list[str], is_last: bool = False) -> None:
+        self._log_all()
+        self.watchdog.note("saving", f"the save of step {self._state.step}")
+        self._saver.save(reasons, is_last)
 
     def _announce_checkpoints(self, wait: bool) -> None:
         self.watchdog.note("saving" if wait else "training", "a checkpoint and its callbacks")
         for info in self._saver.committed(wait):
-            self._hooks.call("on_checkpoint", self.results.show(checkpoint=info))
+            self._callbacks.call("on_checkpoint", checkpoint=info)
+
+    # ---- Stop
+
+    @property
+    def _last_step(self) -> int:
+        """It moves if a rollback's skipped batches end the data sooner."""
+        return int(min(self._until, self._state.schedule.total_steps))
+
+    def _own_flags(self) -> Flags:
+        failure = self._callbacks.failure
+        exit_code = getattr(failure, "exit_code", DuraxError.exit_code) if failure else 0
+        timers = self._run.checkpointer.timers()
+        return Flags(signals.received(), self._is_stop_requested(), exit_code, *timers)
+
+    def _is_interrupted(self) -> bool:
+        return bool(self.flags.agreed.failed or self.flags.agreed.signal)
+
+    def _reason_to_stop(self) -> str | None:
+        state, flags = self._state, self.flags.agreed
+        if flags.failed:
+            return "error"
+        if flags.signal:
+            return "preempted"
+        if rule := state.progress.early_stopping.reason_to_stop(state.config.evaluation):
+            return rule
+        if state.step >= state.schedule.total_steps:
+            return "completed"
+        if flags.stop_requested:
+            return "stop_requested"
+        return "steps" if state.step >= self._last_step else None
+
+    def _agree_on_ending(self) -> str:
+        self.flags.exchange_now()
+        return self._reason_to_stop() or "steps"
+
+    # ---- Recover
 
     def _roll_back(self, diverged: Diverged) -> None:
+        self._metrics.running.clear()
+        self._write_metrics()
         self._announce_checkpoints(wait=True)
+        self.watchdog.note("loading", "the state to go back to")
         roll_back(diverged, self._state, self._run.checkpointer, self._run.events)
-        self._saver.note_rollback()
-        self._hooks.load_state_dict(self._state.callback_states)
-        self.results.start_afresh()
-        self._aim()
+        self._saver.forget_postponed()
+        self._callbacks.go_back(self._state.callback_states)
+        self._show_restored_state()
 
-    def record_stall(self, seconds: float, awaited: str) -> None:
-        self._run.events.emit(
-            "stall", self.results.status.step, seconds=seconds, waiting_for=awaited
+    def _show_restored_state(self) -> None:
+        state = self._state
+        epoch = state.schedule.data_metrics(state.step).get("data/epochs", 0.0)
+        self._epochs = int(epoch)
+        self._callbacks.update_status(
+            step=state.step,
+            total_steps=state.schedule.total_steps,
+            epoch=epoch,
+            metrics=state.progress.metrics,
+            checkpoint=state.checkpoint,
         )
 
-    def _save_before_exit(self, error: DuraxError) -> None:
-        emergency_save.save_if_possible(self.results)
+    def record_stall(self, seconds: float, awaited: str) -> None:
+        step = self._callbacks.status.step
+        self._run.events.emit("stall", step, seconds=seconds, waiting_for=awaited)
+
+    def _before_exit(self, error: DuraxError) -> None:
+        self._saver.emergency_save()
         self._run.events.emit("run_end", self._state.step, reason="error", error=str(error))
         self._run.events.flush()

@@ -10,7 +10,6 @@ from jax.experimental import multihost_utils
 
 from durax.errors import InputError
 from durax.model import Params
-from durax.parallel.sharding import filled
 
 
 def to_host(params: Params) -> Params:
@@ -23,8 +22,8 @@ def to_host(params: Params) -> Params:
     return jax.tree.map(fetch, params)
 
 
-def from_host(given: Mapping[str, Any], template: Params) -> Params:
-    """A copy on the devices, after every name, shape and number has been checked."""
+def checked_copy(given: Mapping[str, Any], template: Params) -> Params:
+    """A copy in host memory, after every name, shape and number has been checked."""
     if not isinstance(given, Mapping):
         raise InputError("the parameters should be a nested dict, as get_params gives them")
     wanted, found = _by_name(template), _by_name(given)
@@ -43,7 +42,7 @@ def from_host(given: Mapping[str, Any], template: Params) -> Params:
     if problems:
         raise InputError(f"these parameters don't fit the model: {'; '.join(problems)}")
     names = jax.tree.map_with_path(lambda path, _: "/".join(str(p.key) for p in path), template)
-    return filled(template, jax.tree.map(found.get, names))
+    return jax.tree.map(lambda name, leaf: found[name].astype(leaf.dtype), names, template)
 
 
 def _by_name(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -14,9 +14,10 @@ from durax import background
 from durax.config import Config
 from durax.config.division import rows_per_step
 from durax.config.phases import Phase, read_phases
+from durax.config.settings import DEFAULT
 from durax.data.datasets import Dataset, load_data_of_phases
 from durax.data.tokenizer import load_tokenizer
-from durax.eval.evaluator import Evaluator, load_evaluator
+from durax.eval.evaluator import Evaluator, evaluating_phase, load_evaluator
 from durax.model.execution import Execution
 from durax.parallel.mesh import create_mesh
 from durax.parallel.watchdog import Work
@@ -48,6 +49,10 @@ class Programs:
     def health(self) -> Future[jax.stages.Compiled]:
         return background.submit("compile", lambda: self.train_step.lower_health().compile())
 
+    @functools.cached_property
+    def loss(self) -> Future[jax.stages.Compiled]:
+        return background.submit("compile", lambda: self.train_step.lower_loss().compile())
+
     def needed(self) -> list[Future[jax.stages.Compiled]]:
         records_health = self.train_step.config.evaluation.record_internal_nn_metrics
         return [self.step, self.health] if records_health else [self.step]
@@ -76,7 +81,7 @@ class PhaseSetup:
 
     @property
     def span(self) -> Span:
-        """What a campaign needs to count this phase's steps."""
+        """What the schedule needs to count this phase's steps."""
         return Span(self.phase, self.data, rows_per_step(self.config, self.mesh.size))
 
     def start_compiling(self) -> None:
@@ -100,32 +105,36 @@ def set_up_phases(
     earlier_kernels: Mapping[str, Any] | None = None,
     note: Callable[[Work, str], None] = lambda work, awaited: None,
 ) -> tuple[Config, list[PhaseSetup]]:
-    """The resolved config, and each phase's recipe. It prepares all data and allocates nothing."""
+    """The resolved config, and each phase's setup. It prepares all data and allocates nothing."""
     plugins = plugins or Plugins()
     phases = read_phases(config)
-    meshes = [
-        _mesh(phase, devices) for phase in phases
-    ]  # mistakes here shouldn't wait for the data
+    # Mistakes in a mesh shouldn't wait for the data.
+    meshes = [_mesh(phase, devices) for phase in phases]
     note("unbounded", "the data")
     datasets = load_data_of_phases(phases, plugins.data)
     config = with_vocabulary(config, datasets[0].vocab_size)
+    if config.execution.batch_devices is None:
+        config = config.updated({"batch_devices": meshes[0].size}, DEFAULT)
     phases = read_phases(config)
     note("compiling", "the choice of kernels")
     programs = programs_of(phases, meshes[0], plugins, earlier_kernels)
     note("unbounded", "the held-out data")
-
-    # The batch doesn't change a score, so the last of several alike phases evaluates for all.
-    evaluators: list[Evaluator | None] = [None] * len(phases)
-    for number in reversed(range(len(phases)) if config.evaluation.eval_interval > 0 else ()):
-        phase, following = phases[number], phases[number + 1 : number + 2]
-        if following and _scoring(phase.config) == _scoring(following[0].config):
-            evaluators[number] = evaluators[number + 1]
-        else:
-            with phase.blamed():
-                model = programs[number].train_step.model
-                evaluators[number] = load_evaluator(phase.config, model, plugins.data)
+    evaluators = _evaluators(phases, programs, plugins.data)
     parts = zip(phases, datasets, programs, evaluators, strict=True)
     return config, [PhaseSetup(*each) for each in parts]
+
+
+def _evaluators(
+    phases: Sequence[Phase], programs: Sequence[Programs], documents: Any
+) -> list[Evaluator | None]:
+    serving = [evaluating_phase(phases, number) for number in range(len(phases))]
+    loaded: dict[int, Evaluator | None] = dict.fromkeys(serving)
+    for number in loaded:
+        config, model = phases[number].config, programs[number].train_step.model
+        if config.evaluation.eval_interval > 0:
+            with phases[number].blamed():
+                loaded[number] = load_evaluator(config, model, documents)
+    return [loaded[number] for number in serving]
 
 
 def programs_of(
@@ -166,7 +175,3 @@ def _mesh(phase: Phase, devices: Sequence[Any] | None) -> Mesh:
 
 def _program(config: Config) -> Any:
     return config.model, config.execution
-
-
-def _scoring(config: Config) -> Any:
-    return config.model, config.execution.max_target_length

@@ -1,4 +1,8 @@
-"""What becomes of a run that has diverged: it goes back and skips some batches, or it ends."""
+"""What becomes of a run that has diverged: it goes back and skips some batches, or it ends.
+
+Which batches are skipped follows from the losses alone. Training up to them repeats bit for bit,
+so the result is the same from whichever earlier checkpoint a signal or a timer happened to save.
+"""
 
 import logging
 
@@ -11,41 +15,65 @@ from durax.train.state import RunState
 
 logger = logging.getLogger(__name__)
 
+_STEPS_THAT_PROVE_A_ROLLBACK = 1000  # after which it no longer counts towards max_rollbacks
+
+
+class DivergenceError(DuraxError):
+    """The run has diverged, and going back doesn't help or can't be done."""
+
+
+def last_proven_step(calm_step: int) -> int:
+    """The step that no rollback will go behind, once `calm_step` has gone well.
+
+    A spike builds up for a while before it shows, and for longer in a longer run.
+    """
+    return calm_step - 1 - min(100, calm_step // 100)
+
 
 def roll_back(
     diverged: Diverged, state: RunState, checkpointer: Checkpointer, events: EventLog
 ) -> None:
-    """Restore a sound checkpoint, from which training will pass over the batches involved."""
+    """Restore an earlier state, from which training will pass over the batches involved."""
+    events.emit("divergence", diverged.step, first_step=diverged.first_step, cause=str(diverged))
     faults = state.config.faults
-    if not faults.rollback_on_divergence:
-        raise _final_error(diverged, state, "Lower learning_rate, or check the data.")
-    earlier = [record for record in checkpointer.rewinds() if record["cause"] == "rollback"]
-    if len(earlier) >= faults.max_rollbacks:
-        advice = f"It has used its max_rollbacks={faults.max_rollbacks}. Lower learning_rate."
-        raise _final_error(diverged, state, advice)
-    sound = checkpointer.known_good(before=diverged.first_step)
-    if not sound:
-        raise _final_error(diverged, state, "No checkpoint from before that is known to be sound.")
+    if not (faults.rollback_on_divergence and state.config.checkpoint.enable_checkpointing):
+        raise _give_up(diverged, state, "Lower learning_rate, or check the data.")
 
-    # The first bad loss may come from its own batch, or from the update before it.
-    target, first = sound[-1], diverged.first_step - 1
-    last_skip = earlier[-1]["skip"] if earlier and earlier[-1]["to"] == target else None
-    if last_skip and diverged.first_step <= last_skip[1]:
-        first = target + 1  # the trouble is back in the same place, so its cause lies earlier
-    skip = [max(first, target + 1), diverged.step]
+    rewinds = checkpointer.rewinds()
+    recent = [
+        rewind["skip"][0]
+        for rewind in rewinds[state.progress.earlier_rewinds :]
+        if rewind["cause"] == "rollback"
+        and rewind["skip"]
+        and diverged.step - _STEPS_THAT_PROVE_A_ROLLBACK < rewind["skip"][0] <= diverged.first_step
+    ]
+    if len(recent) >= faults.max_rollbacks:
+        advice = f"It has used its max_rollbacks={faults.max_rollbacks}. Lower learning_rate."
+        raise _give_up(diverged, state, advice)
+
+    # The first bad loss may come from its own batch, or from any update shortly before it.
+    last_calm = diverged.first_step - 1
+    settled = min(state.progress.settled_step, last_calm - 1)
+    kept = max(last_proven_step(last_calm), settled, *(first - 1 for first in recent[-1:]))
+    usable = state.steps_to_go_back_to(kept, before=diverged.first_step)
+    if not usable:
+        raise _give_up(diverged, state, "No checkpoint from before that can be used.")
+    target = max((step for step in usable if step <= kept), default=usable[0])
+    skip = [max(kept, target) + 1, diverged.step]
+
     checkpointer.rewind(target, skip, "rollback")
-    state.restore()
+    state.go_back()
     events.emit("rollback", state.step, from_step=diverged.step, skip=skip, cause=str(diverged))
     if hosts.index() == 0:
         message = "%s. Going back to step %d, without the batches of steps %d to %d."
         logger.warning(message, diverged, state.step, *skip)
 
 
-def _final_error(diverged: Diverged, state: RunState, advice: str) -> DuraxError:
-    message = f"the run has diverged: {diverged}. The checkpoints are as they were. {advice}"
+def _give_up(diverged: Diverged, state: RunState, advice: str) -> DivergenceError:
+    message = f"the run has diverged: {diverged}. No good checkpoint was deleted. {advice}"
     # A save can't know that its weights will fail on the next batch.
     if (saved := state.checkpoint) and saved.step >= diverged.first_step - 1:
         message += (
             f" If a restart fails at once, go back with `durax rewind`, or move {saved.path} away."
         )
-    return DuraxError(message)
+    return DivergenceError(message)

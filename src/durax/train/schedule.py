@@ -3,15 +3,15 @@
 import dataclasses
 import math
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from durax.config.phases import Phase
 from durax.data.datasets import Dataset
 from durax.data.order.timeline import Timeline
 from durax.errors import ConfigError
-from durax.train.learning_rate import Schedule
-from durax.train.resume import COURSE_VERSION, Past
+from durax.train.learning_rate import RateCurve, plan_rates
+from durax.train.resume import COURSE_VERSION, SavedSchedule, stored_settings
 
 _UNLIMITED = sys.maxsize
 
@@ -25,30 +25,47 @@ class Span:
     rows_per_step: int
     start: int = 0
     end: int = 0
-    asked_end: int = 0  # later than `end` if the data runs out first
+    asked_end: int | None = None  # later than `end` if the data runs out first
 
 
 @dataclasses.dataclass(frozen=True)
 class RunSchedule:
     spans: Sequence[Span]
-    schedules: Sequence[Schedule]  # for each span
+    curves: Sequence[RateCurve]  # for each span
     timeline: Timeline
-    past: Past
+    saved: SavedSchedule
 
     @classmethod
-    def plan(cls, unplaced: Sequence[Span], past: Past, skips: Mapping[int, int]) -> "RunSchedule":
-        """`skips` says how many batches to pass over before a step."""
-        past.check_phases([span.phase for span in unplaced])
-        spans, timeline = _place(unplaced, past, {})
+    def plan(
+        cls,
+        unplaced: Sequence[Span],
+        skips: Mapping[int, int],
+        step: int = 0,
+        progress: Mapping[str, Any] | None = None,
+        saved_config: Mapping[str, Any] | None = None,
+    ) -> "RunSchedule":
+        """Go on from a checkpoint's `step` and `progress`, or refuse if these phases can't.
+
+        A checkpoint of another run comes without `saved_config`. `skips` says how many batches to
+        pass over before a step.
+        """
+        saved = _read_saved(unplaced[0], step, progress or {}, saved_config)
+        phases = [span.phase for span in unplaced]
+        saved.check_phases(phases, [span.data for span in unplaced])
+        spans, timeline = _place(unplaced, saved, {})
+        curves = plan_rates(phases, _ends_of_curves(spans, saved, bool(skips)), saved)
         if skips:  # a skip may reach into later phases, whose steps are known only now
-            spans, timeline = _place(spans, past, skips)
-        if spans[0].phase.name and not past.phases and 0 < spans[-1].end <= past.step:
-            raise spans[0].phase.config.error(
-                f"this state is at step {past.step}, and `phases` ends at step {spans[-1].end}. "
-                f"Steps count from 0, so begin with a phase of {past.step} steps",
+            spans, timeline = _place(spans, saved, skips)
+        if phases[0].name and not saved.phases and 0 < spans[-1].end <= step:
+            raise phases[0].config.error(
+                f"this state is at step {step}, and `phases` ends at step {spans[-1].end}. "
+                f"Steps count from 0, so begin with a phase of {step} steps",
                 "load_full_state_path",
             )
-        return cls(spans, _schedules(spans, past), timeline, past)
+        schedule = cls(spans, curves, timeline, saved)
+        if step and progress:
+            schedule.span_of(step).data.check_resume(progress["data"])
+        return schedule
 
     @property
     def total_steps(self) -> int:
@@ -59,13 +76,16 @@ class RunSchedule:
         holders = (n for n, span in enumerate(self.spans) if span.end >= max(step, 1))
         return next(holders, len(self.spans) - 1)
 
+    def span_of(self, step: int) -> Span:
+        return self.spans[self.number_of(step)]
+
     def rate(self, step: int) -> float:
-        return self.schedules[self.number_of(step)].rate(step)
+        return self.curves[self.number_of(step)].rate(step)
 
     def data_of(self, step: int) -> Dataset:
         """The dataset whose row numbers the step's segment of the timeline counts in."""
         segment = self.timeline.segment_of(step)
-        return self.spans[self.number_of(step)].data.along(segment.mixture, segment.end)
+        return self.span_of(step).data.along(segment.mixture, segment.end)
 
     def data_metrics(self, step: int) -> dict[str, float]:
         """How much of each source the run has read once this step is done."""
@@ -79,59 +99,62 @@ class RunSchedule:
         return any(span.phase.name and span.end == step for span in self.spans)
 
     def to_json(self, step: int) -> dict[str, Any]:
-        """What a checkpoint of this step has to know."""
-        pairs = list(zip(self.spans, self.schedules, strict=True))
+        """The run's course, as a checkpoint of this step has to know it."""
+        pairs = list(zip(self.spans, self.curves, strict=True))
         begun = pairs[: self.number_of(step) + 1] if self.spans[0].phase.name else pairs[-1:]
         phases = [
-            {"name": span.phase.name, "settings": span.phase.settings, "end": span.end}
-            | {"schedule": schedule.to_json()}
-            for span, schedule in begun
+            {
+                "name": span.phase.name,
+                "settings": stored_settings(span.phase.settings),
+                "end": span.end,
+                "schedule": curve.to_json(),
+            }
+            for span, curve in begun
         ]
-        timeline = self.timeline.until(step).to_json()
-        last_rate = self.past.last_rate if step == self.past.step else self.rate(step)
+        is_untrained = step == self.saved.step
+        peak = self.span_of(step).phase.config.optimizer.learning_rate
         return {
             "version": COURSE_VERSION,
-            "timeline": timeline,
+            "timeline": self.timeline.until(step).to_json(),
             "phases": phases if step else [],
-            "last_rate": last_rate,
+            "last_rate": self.saved.last_rate if is_untrained else self.rate(step),
+            "learning_rate": self.saved.learning_rate if is_untrained else peak,
         }
 
-    def notices(self) -> Iterator[str]:
-        """What a user should know of the steps ahead."""
-        past = self.past
-        if past.step >= self.total_steps:
-            return
-        if (last := self.spans[-1]).end < last.asked_end < _UNLIMITED:
-            yield (
-                f"num_epoch ends the data at step {last.end} of {last.asked_end}. "
-                "steps=-1 would fit the schedule to it."
-            )
-        optimizer = last.phase.config.optimizer
-        if optimizer.enable_diloco and (unsynced := last.end % optimizer.diloco_sync_period):
-            yield (
-                f"the run's {last.end} steps are no multiple of diloco_sync_period, so evaluations "
-                f"and exports will lack the last {unsynced} steps, which follow the last sync."
-            )
-        for span, schedule in zip(self.spans, self.schedules, strict=True):
-            if max(schedule.end, past.step) < span.end:
-                yield (
-                    f"the schedule ends at step {schedule.end}, so the steps after it train at the "
-                    f"rate {schedule.rate(span.end):g}. To train on, append a phase to `phases`."
-                )
-        before, now = past.last_rate, self.rate(past.step + 1)
-        is_respanned = (
-            past.phases and past.phases[-1]["schedule"]["steps"] != self.schedules[-1].steps
+
+def _read_saved(
+    first: Span, step: int, progress: Mapping[str, Any], saved_config: Mapping[str, Any] | None
+) -> SavedSchedule:
+    if not step:
+        return SavedSchedule()
+    config = saved_config or {}
+    if "course" in progress:
+        saved = SavedSchedule.from_course(step, progress["course"], config)
+    else:
+        saved = SavedSchedule.from_row_count(
+            step, progress, config, first.data, first.rows_per_step
         )
-        if is_respanned and not last.phase.name and before and not 0.8 < now / before < 1.25:
-            yield (
-                f"the schedule now spans {self.schedules[-1].steps} steps, so the rate jumps from "
-                f"{before:g} to {now:g}. To extend a run from its last rate, use `phases`."
-            )
+    # A branch is bound by the other run's phases only if it goes on with that campaign.
+    if not saved_config and saved.phases and saved.phases[0]["name"] not in ("", first.phase.name):
+        return dataclasses.replace(saved, phases=[])
+    return saved
+
+
+def _ends_of_curves(spans: Sequence[Span], saved: SavedSchedule, has_skips: bool) -> list[int]:
+    """Skipped batches may end the data sooner, but must not change any step's rate."""
+    ends, last = [span.end for span in spans], spans[-1]
+    if saved.phases and not last.phase.name and last.end != last.asked_end:
+        planned_end = saved.phases[-1]["end"]
+        if has_skips or planned_end == last.asked_end:
+            ends[-1] = max(last.end, planned_end)
+    return ends
 
 
 def _place(
-    unplaced: Sequence[Span], past: Past, skips: Mapping[int, int]
+    unplaced: Sequence[Span], saved: SavedSchedule, skips: Mapping[int, int]
 ) -> tuple[list[Span], Timeline]:
+    """Give each span its steps, and those steps their rows."""
+
     def begin(span: Span, step: int, timeline: Timeline) -> Timeline:
         return timeline.changed(step, span.rows_per_step, span.data.spec)
 
@@ -143,23 +166,22 @@ def _place(
         return begin(unplaced[number], after, timeline.skipping(after, batches, ahead))
 
     spans: list[Span] = []
-    timeline = past.timeline
+    timeline = saved.timeline
     for number, span in enumerate(unplaced):
-        start = spans[-1].end if spans else 0
-        now = max(start, past.step)
-        if not span.phase.name:
+        phase, start = span.phase, spans[-1].end if spans else 0
+        now = max(start, saved.step)
+        if not phase.name:
             # The stages of a batch ramp share the length of the whole run.
-            asked_end = min(
-                _end(span, unplaced[-1].phase, 0, now, timeline), _ramp_end(span, start)
-            )
-        elif past.has_finished(number):
-            asked_end = past.phases[number]["end"]
+            whole = _end(span, unplaced[-1].phase, 0, now, timeline)
+            asked_end = min(whole, _ramp_end(span, start))
+        elif saved.has_finished(number):
+            asked_end = saved.phases[number]["end"]
         else:
-            asked_end = _end(span, span.phase, start, now, timeline)
-        if span.phase.name and number == len(past.phases) - 1 and asked_end < past.step:
+            asked_end = _end(span, phase, start, now, timeline)
+        if phase.name and number == len(saved.phases) - 1 and asked_end < saved.step:
             raise ConfigError(
-                f"phase `{span.phase.name}` has trained {past.step - start} steps already, so it "
-                f"can't have steps={span.phase.steps}. To go back, use `durax rewind`."
+                f"phase `{phase.name}` has trained {saved.step - start} steps already, so it "
+                f"can't have steps={phase.steps}. To go back, use `durax rewind`."
             )
         end = asked_end
         if end > now:
@@ -168,17 +190,19 @@ def _place(
                 if step <= _last_step_of_data(timeline):
                     timeline = skip(number, step - 1, skips[step], timeline)
             end = min(end, _last_step_of_data(timeline))
-        if end < asked_end and span.phase.name and not past.step:
-            problem = f"the data ends at step {end}, in phase `{span.phase.name}`"
-            raise span.phase.config.error(f"{problem}. Allow more epochs", "num_epoch")
-        spans.append(dataclasses.replace(span, start=start, end=end, asked_end=asked_end))
+        if end < asked_end and phase.name and not (saved.step or skips):
+            problem = f"the data ends at step {end}, in phase `{phase.name}`"
+            raise phase.config.error(f"{problem}. Allow more epochs", "num_epoch")
+        limit = None if asked_end == _UNLIMITED else asked_end
+        spans.append(dataclasses.replace(span, start=start, end=end, asked_end=limit))
     return spans, timeline
 
 
 def _end(span: Span, length: Phase, start: int, now: int, timeline: Timeline) -> int:
     if length.tokens:
         left = max(0, length.tokens - timeline.tokens(start, now))
-        return now - (-left // (span.rows_per_step * span.data.spec.length))
+        tokens_per_step = span.rows_per_step * span.data.spec.length
+        return now + (left + tokens_per_step - 1) // tokens_per_step
     return start + length.steps if length.steps else _UNLIMITED
 
 
@@ -191,37 +215,3 @@ def _ramp_end(span: Span, start: int) -> int:
 def _last_step_of_data(timeline: Timeline) -> int:
     last_step = timeline.segments[-1].last_step
     return _UNLIMITED if last_step is None else last_step
-
-
-def _schedules(spans: Sequence[Span], past: Past) -> list[Schedule]:
-    """The first spans the whole run. A phase's own lasts until the next phase that has one."""
-    whole = spans[-1].end if spans[-1].asked_end == _UNLIMITED else spans[-1].asked_end
-    schedules: list[Schedule] = []
-    for number, span in enumerate(spans):
-        phase = span.phase
-        if schedules and not phase.has_own_schedule:
-            if phase.name and span.start >= schedules[-1].start + schedules[-1].steps:
-                raise ConfigError(
-                    f"phase `{phase.name}` begins after the schedule's last step, so it has to set "
-                    "its own. Give it a learning_rate, or a learning_rate_final_fraction."
-                )
-            schedules.append(schedules[-1])
-            continue
-        owners = (later.start for later in spans[number + 1 :] if later.phase.has_own_schedule)
-        end = next(owners, whole) if phase.has_own_schedule else whole
-        first_rate = schedules[-1].rate(span.start) if schedules else 0.0
-        if schedules and span.start == past.step and past.last_rate is not None:
-            first_rate = past.last_rate
-        extent = {"start": span.start, "steps": max(1, end - span.start), "first_rate": first_rate}
-        # A schedule that has begun stays as it is, whatever happens to the phases.
-        if phase.name and number < len(past.phases):
-            begun = past.phases[number]["schedule"]
-            extent = begun if begun["start"] == span.start else extent
-        own: dict[str, Any] = {"learning_rate_schedule_steps": -1} if schedules else {}
-        if schedules and "learning_rate" not in phase.settings:
-            own["learning_rate"] = extent["first_rate"]
-        config = phase.config.optimizer.model_copy(update=own)
-        schedules.append(
-            Schedule(config, int(extent["start"]), int(extent["steps"]), extent["first_rate"])
-        )
-    return schedules

@@ -1,6 +1,7 @@
-"""Opens a run: its folder, its recipes, and its state, resumed or new."""
+"""Opens a run: its folder, each phase's setup, and its state, resumed or new."""
 
 import contextlib
+import json
 import logging
 import os
 import time
@@ -12,24 +13,27 @@ from durax.checkpoint.checkpointer import Checkpointer
 from durax.checkpoint.folder import CheckpointFolder
 from durax.checkpoint.lock import RunLock
 from durax.config import Config
+from durax.convert import keep_tokenizer
 from durax.convert.export import warn_if_not_exportable
 from durax.logging import EventLog
 from durax.parallel import hosts
 from durax.parallel.watchdog import Watchdog
-from durax.train import description
+from durax.train.config_diff import describe
+from durax.train.metrics import MetricsLog
 from durax.train.phase_setup import PhaseSetup, Plugins, set_up_phases
-from durax.train.recorder import Recorder
 from durax.train.starting_point import find_start
 from durax.train.state import RunState
 
 logger = logging.getLogger(__name__)
+
+_KERNELS_FILE, _KERNELS_VERSION = "kernels.json", 1
 
 
 class OpenRun(NamedTuple):
     lock: RunLock
     events: EventLog
     checkpointer: Checkpointer
-    recorder: Recorder
+    metrics: MetricsLog
     state: RunState
 
 
@@ -64,10 +68,10 @@ def open_run(
     except Exception as error:
         record_failure(error)
         raise
-    recorder = Recorder(state.config)
-    resources.callback(recorder.close)
-    recorder.write_lines(state.unwritten_lines)
-    return OpenRun(lock, events, checkpointer, recorder, state)
+    metrics = MetricsLog(state.config)
+    resources.callback(metrics.close)
+    metrics.write(state.unwritten_lines)
+    return OpenRun(lock, events, checkpointer, metrics, state)
 
 
 def _open_state(
@@ -81,19 +85,20 @@ def _open_state(
     saved = checkpointer.saved_config() if config.enable_checkpointing else None
     start = find_start(config, saved)
     hosts.on_leader("metrics file", lambda: _check_metrics_file(config))
-    kernels = description.earlier_kernels(config.run_dir) if saved else None
-    config, recipes = set_up_phases(start.config, devices, plugins, kernels, watchdog.note)
-    _check_that_scores_exist(config, recipes[0], has_evaluators)
+    kernels = hosts.on_leader(_KERNELS_FILE, lambda: _read_kernels(config.run_dir)) if saved else {}
+    config, setups = set_up_phases(start.config, devices, plugins, kernels, watchdog.note)
+    _check_that_scores_exist(config, setups[0], has_evaluators)
     # The compiler works while the state loads, if it is plain which step will be needed.
-    is_finished = storage.path(f"{config.run_dir}/checkpoints/{config.run.steps}").exists()
-    if not saved or (len(recipes) == 1 and not is_finished):
-        recipes[0].programs.needed()
+    is_finished = storage.exists(f"{config.run_dir}/checkpoints/{config.run.steps}")
+    if not saved or (len(setups) == 1 and not is_finished):
+        setups[0].programs.needed()
+
     watchdog.note("loading", "the weights")
-    state = RunState(config, recipes, checkpointer, start)
+    state = RunState(config, setups, checkpointer, start)
     if not state.checkpoint:
-        description.keep_settings(config, recipes)
+        write_settings(config, setups)
     if hosts.index() == 0:
-        description.introduce(state)
+        _introduce(state)
         warn_if_not_exportable(config, has_own_model=plugins.model is not None)
     return state
 
@@ -111,19 +116,65 @@ def _clear_of_a_saved_run(config: Config) -> Config:
 
 
 def _check_metrics_file(config: Config) -> None:
-    file = config.run.metrics_file
-    if file and not storage.is_remote(file):
-        storage.make_folder(folder := os.path.dirname(file))
-        if os.path.isdir(file) or not os.access(file if os.path.exists(file) else folder, os.W_OK):
+    if config.run.metrics_file and (file := storage.local_path(config.run.metrics_file)):
+        storage.make_folder(file.parent)
+        if file.is_dir() or not os.access(file if file.exists() else file.parent, os.W_OK):
             raise config.error("name a file that can be written", "metrics_file")
 
 
-def _check_that_scores_exist(config: Config, recipe: PhaseSetup, has_evaluators: bool) -> None:
-    names = recipe.evaluator.metric_names if recipe.evaluator else []
-    needy = [] if "eval/avg_loss" in names else ["target_eval_loss"]
+def _check_that_scores_exist(config: Config, setup: PhaseSetup, has_evaluators: bool) -> None:
+    names = setup.evaluator.metric_names if setup.evaluator else []
+    keys = [] if "eval/avg_loss" in names else ["target_eval_loss"]
     if not (names or has_evaluators):
-        needy.append("early_stopping_patience")
-        needy += ["checkpoint_keep_best"] * config.monitor_metric.startswith("eval/")
-    for key in needy:
+        keys.append("early_stopping_patience")
+        if config.monitor_metric.startswith("eval/"):
+            keys.append("checkpoint_keep_best")
+    for key in keys:
         if getattr(config, key):
             raise config.error("this needs held-out data. Set eval_files", key, "eval_files")
+
+
+def write_settings(config: Config, setups: Sequence[PhaseSetup]) -> None:
+    """Write config.yml, the tokenizer's copy and the choice of kernels. Every process calls it."""
+    chosen = {setup.phase.name: setup.train_step.model.execution.record() for setup in setups}
+    kernels = json.dumps({"format_version": _KERNELS_VERSION, "phases": chosen})
+
+    def write() -> None:
+        storage.write_atomically(f"{config.run_dir}/config.yml", config.to_yaml().encode())
+        storage.write_atomically(f"{config.run_dir}/{_KERNELS_FILE}", kernels.encode())
+        keep_tokenizer(config)
+
+    hosts.on_leader("config.yml", write)
+
+
+def _read_kernels(run_dir: str) -> dict[str, Any]:
+    """What each phase ran on when the run last saved. A run can do without this."""
+    try:
+        record = json.loads(storage.read_or_none(f"{run_dir}/{_KERNELS_FILE}") or "")
+        return dict(record["phases"]) if record["format_version"] == _KERNELS_VERSION else {}
+    except (ValueError, KeyError, TypeError):
+        return {}
+
+
+def _introduce(state: RunState) -> None:
+    setup = state.next_setup
+    model = setup.train_step.model
+    logger.info(
+        "%s parameters in %s on %d %s device(s); %d rows of %d tokens a step",
+        f"{model.parameter_count:,}",
+        model.execution.dtype,
+        setup.mesh.size,
+        model.execution.platform,
+        setup.span.rows_per_step,
+        setup.train_step.shape.length,
+    )
+    if state.checkpoint:
+        logger.info("resuming at step %d from %s", state.step, state.checkpoint.path)
+    if state.changes and state.step >= state.schedule.total_steps:
+        message = "no step is left to train, so the run stays as it was. Not applied: %s"
+        logger.warning(message, describe(state.changes))
+    elif state.changes:
+        logger.warning("changed since the checkpoint: %s", describe(state.changes))
+    last = state.schedule.spans[-1]
+    if last.asked_end is not None and state.step < last.end < last.asked_end:
+        logger.info("num_epoch ends the data at step %d of %d", last.end, last.asked_end)

@@ -2,129 +2,146 @@
 
 import dataclasses
 import logging
-import math
 import threading
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from durax.checkpoint import CheckpointInfo
 from durax.checkpoint.checkpointer import Checkpointer
+from durax.checkpoint.policy import NONFINITE
 from durax.config import Config
 from durax.data.batch import Batch
 from durax.data.order.timeline import skips_of
-from durax.model import Params
 from durax.parallel import hosts
-from durax.train.config_diff import Changes, changed_settings, voids_losses, voids_scores
+from durax.parallel.sharding import filled
+from durax.train import config_diff, divergence
 from durax.train.divergence import LossWatch
+from durax.train.early_stopping import EarlyStopping
 from durax.train.phase_setup import PhaseSetup
 from durax.train.replay import compute_twice
-from durax.train.resume import Past
+from durax.train.resume import RunProgress
 from durax.train.schedule import RunSchedule
 from durax.train.starting_point import Start
-from durax.train.stopping import Scores
 
 logger = logging.getLogger(__name__)
 
 
+class GivenWeights(NamedTuple):
+    """What `set_params` gave, in host memory, so that a rollback can set it again."""
+
+    step: int
+    params: dict[str, Any]
+    reset_optimizer: bool
+
+
 class RunState:
-    """Randomness, the rate and the rows all follow from the step and the campaign."""
+    """Randomness, the rate and the rows all follow from the step and the schedule."""
 
     def __init__(
-        self,
-        config: Config,
-        recipes: Sequence[PhaseSetup],
-        checkpointer: Checkpointer,
-        start: Start,
+        self, config: Config, setups: Sequence[PhaseSetup], checkpointer: Checkpointer, start: Start
     ) -> None:
-        self.config, self.recipes = config, recipes
+        self.config, self.setups = config, setups
         self._checkpointer, self._start = checkpointer, start
+        self._given: GivenWeights | None = None
         # Held while the arrays and the step don't belong together.
         self.lock = threading.RLock()
         self.restore()
+        if config_diff.changes_training(self.changes):
+            self._settle()
+
+    @property
+    def setup(self) -> PhaseSetup:
+        """That of the step that made these weights."""
+        return self.setups[self.schedule.number_of(self.step)]
+
+    @property
+    def next_setup(self) -> PhaseSetup:
+        return self.setups[self.schedule.number_of(self.step + 1)]
+
+    # ---- Restoring
 
     def restore(self) -> None:
-        """Take up the newest good checkpoint, or else the run's start. After a rewind to any
-        step, that step is the newest."""
-        train_step, config = self.recipes[0].train_step, self.config
+        """Take up the newest checkpoint, or else the run's start."""
+        train_step, config = self.setups[0].train_step, self.config
         with self.lock:
             self.arrays: dict[str, Any] = {}  # two states may not fit
             self.checkpoint: CheckpointInfo | None = None  # the newest that is committed
+            self.measured: dict[str, float] = {}  # the metrics of these very weights
+            self.changes: config_diff.Changes = {}  # of the settings, since that checkpoint
             self.has_untried_weights = False
-            self.changes: Changes = {}  # of the settings, since that checkpoint
-            template = train_step.state_template
-            if config.enable_checkpointing and (
-                found := self._checkpointer.restore_latest(template, config)
-            ):
-                self.arrays, self.step, self.checkpoint = found.state, found.step, found.info
-                self.is_saved = not found.is_local
+            self.callback_states: dict[str, Any] = {}
+            self.unwritten_lines: list[dict[str, Any]] = []
+            found = None
+            if config.enable_checkpointing:
+                found = self._checkpointer.restore_latest(train_step.state_template, config)
+            if found:
+                self.arrays, self.step, self.is_saved = found.state, found.step, not found.is_local
                 self._resume(found.progress, self._checkpointer.saved_config() or {})
+                self.checkpoint = found.info
+                if self.is_saved:
+                    self.record_commit(found.info)
             else:
-                self.arrays, self.step, progress = self._start.load(train_step)
+                self.arrays, self.step, stored = self._start.load(train_step)
                 self.is_saved = not self.step
-                self._plan(progress, saved_config=None)
+                self._plan(stored, saved_config=None)
                 # Another run's patience and its callbacks' states stay with that run.
-                self._take_up({"evaluated_step": self.step})
+                self.progress = RunProgress(evaluated_step=self.step, start_step=self.step)
+            self._checkpointer.rank_after(self.progress.scores_void_until)
             if "ema" not in self.arrays:
                 self.arrays = train_step.with_new_average(self.arrays)
 
-    def _resume(self, progress: Mapping[str, Any], saved_config: Mapping[str, Any]) -> None:
-        self._plan(progress, saved_config)
-        self._take_up(progress)
-        segments = self.campaign.past.timeline.segments
-        rows_before = segments[-1].rows_per_step if segments else None
-        rows_now = self.recipe.span.rows_per_step
-        self.changes = changed_settings(saved_config, self.config, rows_before, rows_now)
-        before, now = (
-            data.get("tokenizer", {}) for data in (progress["data"], self.recipe.data.fingerprint)
-        )
-        if before.get("digest") == now.get("digest"):  # it has moved, or the run's copy stands in
-            self.changes.pop("tokenizer_path", None)
-        if evaluator := self.recipe.evaluator:
-            # The first format has no digest, and its samples were other rows than today's.
-            is_other = evaluator.is_a_sample or "eval_files" in self.changes
-            scored = progress.get("evaluated_data", "unknown" if is_other else None)
-            if scored not in (None, evaluator.digest):
-                self.changes["evaluated_data"] = {"old": scored, "new": evaluator.digest}
-        if voids_scores(self.changes, self.config):
+    def _plan(self, stored: Mapping[str, Any], saved_config: Mapping[str, Any] | None) -> None:
+        spans, skips = [setup.span for setup in self.setups], skips_of(self._checkpointer.rewinds())
+        self.schedule = RunSchedule.plan(spans, skips, self.step, stored, saved_config)
+
+    def _resume(self, stored: Mapping[str, Any], saved_config: Mapping[str, Any]) -> None:
+        self._plan(stored, saved_config)
+        self.progress = progress = RunProgress.from_json(stored)
+        self.callback_states = stored.get("callbacks", {})
+        self.unwritten_lines = stored.get("unwritten_lines", [])
+        self.changes = self._changes_since(stored, saved_config)
+        if self.changes.keys() & config_diff.keys_that_void_scores(self.config.monitor_metric):
             self._forget_scores()
-        if voids_losses(self.changes):
-            self.loss_watch = LossWatch()
+        if config_diff.changes_the_loss(self.changes, self.config):
+            progress.loss_watch = progress.loss_watch.with_new_data()
+        elif config_diff.changes_training(self.changes):
+            progress.loss_watch = progress.loss_watch.with_new_rate(self._floor_of_climbs)
 
-    def _plan(self, progress: Mapping[str, Any], saved_config: Mapping[str, Any] | None) -> None:
-        spans = [recipe.span for recipe in self.recipes]
-        past = Past.read(self.step, progress, saved_config, spans)
-        self.campaign = RunSchedule.plan(spans, past, skips_of(self._checkpointer.rewinds()))
-        if self.step and progress.get("data"):
-            self.recipe.data.check_resume(progress["data"])
+    def _changes_since(
+        self, stored: Mapping[str, Any], saved_config: Mapping[str, Any]
+    ) -> config_diff.Changes:
+        changes = config_diff.changed_settings(saved_config, self.config)
+        if segments := self.schedule.saved.timeline.segments:
+            before, now = segments[-1].rows_per_step, self.setup.span.rows_per_step
+            if before != now:
+                changes["rows_per_step"] = {"old": before, "new": now}
+        tokenizer_then = stored["data"].get("tokenizer", {})
+        tokenizer_now = self.setup.data.fingerprint.get("tokenizer", {})
+        if tokenizer_then.get("digest") == tokenizer_now.get("digest"):
+            changes.pop("tokenizer_path", None)  # it has moved, or the run's copy stands in
+        if evaluator := self.setup.evaluator:
+            # The first format has no digest, and its samples were other rows than today's.
+            is_other = evaluator.is_a_sample or "eval_files" in changes
+            scored = stored.get("evaluated_data", "unknown" if is_other else None)
+            if scored not in (None, evaluator.digest):
+                changes["evaluated_data"] = {"old": scored, "new": evaluator.digest}
+        return changes
 
-    def _take_up(self, progress: Mapping[str, Any]) -> None:
-        self.evaluated_step: int = progress["evaluated_step"]
-        self.metrics: dict[str, float] = progress.get("metrics", {})
-        self._recorded_step = self.step
-        self.unwritten_lines: list[dict[str, Any]] = progress.get("unwritten_lines", [])
-        self.callback_states: dict[str, Any] = progress.get("callbacks", {})
-        self.scores = Scores(**progress.get("scores", {}))
-        self.loss_watch = LossWatch(**progress.get("loss_watch", {}))
-        self._scores_void_until: int = progress.get("scores_void_until", -1)
-        self._checkpointer.rank_after(self._scores_void_until)
+    def take_changes(self) -> config_diff.Changes:
+        """The settings that differ from the checkpoint's, once."""
+        changes, self.changes = self.changes, {}
+        return changes
 
-    @property
-    def recipe(self) -> PhaseSetup:
-        """That of the step that made these weights."""
-        return self.recipes[self.campaign.number_of(self.step)]
-
-    @property
-    def next_recipe(self) -> PhaseSetup:
-        return self.recipes[self.campaign.number_of(self.step + 1)]
+    # ---- Training
 
     def advance(self, batch: Batch) -> dict[str, Any]:
         """Start the next step. Its metrics are still on the devices."""
-        recipe, step = self.next_recipe, self.step + 1
-        if recipe is not self.recipe:
-            self._enter(recipe)
-        programs, rate = recipe.programs, np.float32(self.campaign.rate(step))
+        setup, step = self.next_setup, self.step + 1
+        if setup is not self.setup:
+            self._enter_phase(setup)
+        programs, rate = setup.programs, np.float32(self.schedule.rate(step))
         health_period = self.config.evaluation.record_internal_nn_metrics
         replay_period = self.config.faults.replay_check_period
         with self.lock, hosts.on_devices(f"step {step}"):
@@ -136,80 +153,164 @@ class RunState:
                 self.arrays, metrics = compute_twice(update, self.arrays, batch, rate)
             else:
                 self.arrays, metrics = update(self.arrays, batch, rate)
+            if step == self.schedule.total_steps:
+                self.arrays = setup.train_step.finished(self.arrays, step)
             self.step, self.is_saved, self.has_untried_weights = step, False, False
+            self.measured = {}
         return metrics | health
 
-    def _enter(self, recipe: PhaseSetup) -> None:
-        before = self.recipe
-        is_other_task = (recipe.data.spec, recipe.config.model) != (
-            before.data.spec,
-            before.config.model,
-        )
-        if is_other_task and not self.loss_watch.trouble_since:
-            self.loss_watch = LossWatch()  # it may rightly have another loss
-        if recipe.evaluator is not before.evaluator:
+    def _enter_phase(self, setup: PhaseSetup) -> None:
+        before, progress = self.setup, self.progress
+        progress.settled_step = self.step
+        if (setup.data.spec, setup.config.model) != (before.data.spec, before.config.model):
+            progress.loss_watch = progress.loss_watch.with_new_data()
+        elif setup.phase.has_own_schedule:
+            progress.loss_watch = progress.loss_watch.with_new_rate(self._floor_of_climbs)
+        if setup.evaluator is not before.evaluator:
             self._forget_scores()
 
     def record_step(self, step: int, metrics: Mapping[str, float]) -> None:
-        """Take note of a finished step, once. Raises `Diverged` if that is what it shows."""
-        if step <= self._recorded_step:
-            return
-        self._recorded_step = step
-        self.record_metrics(metrics)
-        self.loss_watch = self.loss_watch.after(self.config, step, metrics)
-        self.loss_watch.check(self.config, step, metrics)
+        progress, optimizer = self.progress, self.config.optimizer
+        progress.metrics = {**progress.metrics, **metrics}
+        self.measured = dict(metrics) if step == self.step else {}
+        if optimizer.enable_diloco and (step - 1) % optimizer.diloco_sync_period == 0:
+            progress.loss_watch = progress.loss_watch.after_sync(self._hopeless_loss)
+        progress.loss_watch = progress.loss_watch.after(step, metrics, self._floor_of_climbs)
         if metrics["learning/nonfinite_streak"] == 1 and hosts.index() == 0:
             logger.warning("step %d has a non-finite loss or gradient, so it was skipped", step)
 
-    def take_changes(self) -> Changes:
-        """The settings that differ from the checkpoint's, once."""
-        changes, self.changes = self.changes, {}
-        return changes
+    def replace_weights(self, params: dict[str, Any], reset_optimizer: bool) -> None:
+        """`params` are in host memory, and nobody else holds them."""
+        train_step = self.setup.train_step
+        on_devices = filled(train_step.model.template, params)
+        self.arrays = train_step.with_params(self.arrays, on_devices, reset_optimizer)
+        if (given := self._given) and given.step == self.step:
+            reset_optimizer |= given.reset_optimizer
+        self._given = GivenWeights(self.step, params, reset_optimizer)
+        self.is_saved, self.has_untried_weights = False, True
+        # What was measured at this step, or is still to be, concerned other weights.
+        self.measured, self.progress.evaluated_step = {}, self.step
+        self.progress.loss_watch = self.progress.loss_watch.with_new_weights()
+        self.progress.oldest_usable_step = self.step + 1
+        self._settle()
 
-    def record_metrics(self, metrics: Mapping[str, float]) -> None:
-        self.metrics = self.metrics | dict(metrics)
+    # ---- Evaluation
 
-    def record_evaluation(self, metrics: Mapping[str, float], counts_for_stopping: bool) -> None:
-        if counts_for_stopping:
-            self.scores = self.scores.after(self.config.evaluation, metrics)
-        self.evaluated_step, self.is_saved = self.step, False
+    def is_scheduled_for_evaluation(self) -> bool:
+        step, schedule = self.step, self.schedule
+        is_an_end = step >= schedule.total_steps or schedule.ends_a_phase(step)
+        return is_an_end or step % self.config.evaluation.eval_interval == 0
+
+    def record_evaluation(self, scores: Mapping[str, float]) -> None:
+        progress = self.progress
+        of_step = {k: v for k, v in progress.metrics.items() if not k.startswith("eval/")}
+        self.measured = of_step | dict(scores)
+        progress.metrics = {**progress.metrics, **scores}
+        # The end of a round is scored too, but must not change when the run stops.
+        if self.is_scheduled_for_evaluation() and self._has_new_weights_to_judge():
+            settings = self.config.evaluation
+            progress.early_stopping = progress.early_stopping.after(settings, self.measured)
+        progress.evaluated_step, self.is_saved = self.step, False
+
+    def _has_new_weights_to_judge(self) -> bool:
+        """DiLoCo's shared weights, which are the ones that get scored, change only at a sync."""
+        optimizer, is_last = self.config.optimizer, self.step >= self.schedule.total_steps
+        since_sync = self.step % optimizer.diloco_sync_period
+        is_recent = since_sync < min(self.step, self.config.evaluation.eval_interval)
+        return not optimizer.enable_diloco or is_last or is_recent
+
+    def _forget_scores(self) -> None:
+        progress = self.progress
+        progress.early_stopping, progress.scores_void_until = EarlyStopping(), self.step
+        progress.metrics = {k: v for k, v in progress.metrics.items() if not k.startswith("eval/")}
+        self._checkpointer.rank_after(self.step)
+
+    # ---- Divergence
+
+    def check_for_divergence(self, step: int, metrics: Mapping[str, float]) -> None:
+        is_last = step == self.schedule.total_steps
+        jumped = divergence.STEPS_OF_A_LAST_JUMP if is_last else divergence.STEPS_OF_A_LASTING_JUMP
+        nonfinite = self.config.optimizer.max_nonfinite_steps
+        self.progress.loss_watch.check(step, metrics, nonfinite, jumped)
+
+    @property
+    def _hopeless_loss(self) -> float:
+        return divergence.hopeless_loss(self.config.model.vocab_size)
+
+    @property
+    def _floor_of_climbs(self) -> float:
+        """Unshuffled data may grow harder as it goes."""
+        return 0.0 if self.config.data.enable_data_shuffling else self._hopeless_loss
+
+    def may_have_changed_domain(self) -> bool:
+        """Whether the loss on unshuffled data has just jumped, by no more than new text can do."""
+        since, latest = self.progress.loss_watch.trouble_since, self.progress.metrics
+        if self.config.data.enable_data_shuffling or since < 2 or since != self.step - 1:
+            return False
+        is_finite = not latest["learning/nonfinite_streak"]
+        return is_finite and latest["learning/loss"] <= self._hopeless_loss
+
+    def record_loss_of_calm_batch(self, setup: PhaseSetup, batch: Batch) -> None:
+        """If the weights still do well on it, the jump came from the data."""
+        with hosts.on_devices("the check of a jump in the loss"):
+            loss = float(setup.programs.loss.result()(self.arrays, batch, np.float32(0)))
+        if loss <= self.progress.loss_watch.highest_calm_loss():
+            self.progress.loss_watch = LossWatch()
+
+    def steps_to_go_back_to(self, wanted: int, before: int) -> list[int]:
+        """Those that can be restored with the weights that were last set, oldest first."""
+        self._checkpointer.mark_good(wanted)
+        progress, steps = self.progress, self._checkpointer.known_good(before)
+        # Once there has been a checkpoint early enough, the start may lie weeks behind.
+        first = progress.first_checkpoint_step
+        if progress.start_step is not None and (first is None or first > wanted):
+            steps = sorted({progress.start_step, *steps})
+        oldest = self._given.step if self._given else progress.oldest_usable_step
+        return [step for step in steps if oldest <= step < before]
+
+    def go_back(self) -> None:
+        """After a rewind, restore its step."""
+        earlier_rewinds, given = self.progress.earlier_rewinds, self._given
+        self.restore()
+        if given and given.step == self.step:
+            self.replace_weights(given.params, given.reset_optimizer)
+        self.progress.earlier_rewinds = earlier_rewinds
+
+    def _settle(self) -> None:
+        """The user has changed the run here, so what went wrong before no longer counts."""
+        self.progress.settled_step = self.step
+        self.progress.earlier_rewinds = len(self._checkpointer.rewinds())
+
+    # ---- Saving
+
+    def record_end_of_fit(self) -> None:
+        self.progress.settled_step = self.step
 
     def record_save(self) -> None:
         self.is_saved = True
+        if self.has_untried_weights:
+            self.progress.oldest_usable_step = self.step
 
     def record_commit(self, checkpoint: CheckpointInfo) -> None:
         self.checkpoint = checkpoint
+        if self.progress.first_checkpoint_step is None and NONFINITE not in checkpoint.reasons:
+            self.progress.first_checkpoint_step = checkpoint.step
 
-    def replace_weights(self, params: Params, reset_optimizer: bool) -> None:
-        self.arrays = self.recipe.train_step.with_params(self.arrays, params, reset_optimizer)
-        # What was measured at this step, or is still to be, concerned other weights.
-        self.evaluated_step, self.is_saved, self.has_untried_weights = self.step, False, True
-        self.loss_watch = dataclasses.replace(self.loss_watch, trouble_since=0)
-
-    def _forget_scores(self) -> None:
-        self.scores, self._scores_void_until = Scores(), self.step
-        self.metrics = {k: v for k, v in self.metrics.items() if not k.startswith("eval/")}
-        self._checkpointer.rank_after(self.step)
-
-    def progress(
+    def to_json(
         self, callback_states: Mapping[str, Any], unwritten_lines: Sequence[Any]
     ) -> dict[str, Any]:
         """What a checkpoint holds besides arrays."""
-        segments = self.campaign.timeline.until(self.step).segments
-        own, shared = self.recipe.config.values(), self.config.values()
-        return {
+        setup, progress = self.setup, self.progress
+        if self.has_untried_weights:  # this step's checkpoint is about to hold them
+            progress = dataclasses.replace(progress, oldest_usable_step=self.step)
+        segments = self.schedule.timeline.until(self.step).segments
+        own, shared = setup.config.values(), self.config.values()
+        return progress.to_json() | {
             "rows": segments[-1].row_after(self.step) if segments else 0,
-            "data": self.recipe.data.fingerprint,
-            "course": self.campaign.to_json(self.step),
+            "data": setup.data.fingerprint,
+            "course": self.schedule.to_json(self.step),
             "phase_settings": {key: value for key, value in own.items() if value != shared[key]},
-            "evaluated_step": self.evaluated_step,
-            "evaluated_data": self.recipe.evaluator.digest if self.recipe.evaluator else None,
-            "scores": vars(self.scores),
-            "scores_void_until": self._scores_void_until,
-            "loss_watch": vars(self.loss_watch),
-            "metrics": {
-                name: value for name, value in self.metrics.items() if math.isfinite(value)
-            },
+            "evaluated_data": setup.evaluator.digest if setup.evaluator else None,
             "unwritten_lines": unwritten_lines,
             "callbacks": callback_states,
         }

@@ -95,6 +95,13 @@ class TrainStep:
         state = self._diloco.restarted(state, learner) if self._diloco else state | learner
         return self.with_new_average(state)
 
+    def finished(self, state: State, step: int) -> State:
+        """The state at the run's end, where DiLoCo's replicas sync whatever the period."""
+        if not self._diloco or step % self.config.optimizer.diloco_sync_period == 0:
+            return state
+        with self.model.context():
+            return self._diloco.synced(state)
+
     def lower(self) -> jax.stages.Lowered:
         """Compiled, it takes `(state, batch, learning_rate)` and gives `(state, metrics)`."""
         outputs = shardings_of(self.state_template), self._replicated(np.float32(0)).sharding
@@ -111,6 +118,14 @@ class TrainStep:
             return {name: value for name, value in metrics.items() if name.startswith("layers/")}
 
         return self._lower(rehearse, out_shardings=self._replicated(np.float32(0)).sharding)
+
+    def lower_loss(self) -> jax.stages.Lowered:
+        """Takes the step's arguments, and gives only the loss, so it has no backward pass."""
+
+        def loss(state: State, batch: Batch, rate: jax.Array) -> jax.Array:
+            return self._update(state, batch, rate)[1]["loss"]
+
+        return self._lower(loss, out_shardings=self._replicated(np.float32(0)).sharding)
 
     def _lower(self, function: Callable[..., Any], **options: Any) -> jax.stages.Lowered:
         arguments = self.state_template, self.batch_template, self._replicated(np.float32(0))

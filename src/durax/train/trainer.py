@@ -17,19 +17,15 @@ from durax.errors import DuraxError, InputError, Preempted, RetryableError
 from durax.eval.scoring import Scorer
 from durax.parallel import distributed, hosts, signals
 from durax.parallel.runtime import start_runtime
+from durax.parallel.sharding import filled
 from durax.parallel.watchdog import Watchdog
-from durax.train.built_in import built_in
-from durax.train.examiner import score_weights
-from durax.train.hooks import (
-    EvaluatorFunction,
-    Hooks,
-    callbacks_from_config,
-    evaluators_from_config,
-)
+from durax.train.callbacks import CallbackList, built_in, users_callbacks
+from durax.train.evaluation import EvaluatorFunction, UserEvaluators, score_weights
 from durax.train.loop import Loop
-from durax.train.params import from_host, to_host
+from durax.train.params import checked_copy, to_host
 from durax.train.phase_setup import Plugins
 from durax.train.replay import ReplayMismatch
+from durax.train.rollback import DivergenceError
 from durax.train.startup import open_run
 
 _STATE_AFTER = {
@@ -71,25 +67,21 @@ class Trainer:
         self._stop_requested = threading.Event()
         self._turn, self._is_fitting, self._is_closed = threading.RLock(), False, False
         self._scorers: dict[Any, Scorer] = {}
-        config = _keeping_what_is_uploaded(config.portable())
         start_runtime(config)
         self.process_index = hosts.index()
-        own = [*callbacks_from_config(config), *callbacks]
-        for callback in own:
-            if not isinstance(callback, Callback):
-                raise InputError(f"{callback!r} should be an instance of durax.Callback")
-        evaluators = evaluators_from_config(config) | dict(evaluators or {})
+        own = users_callbacks(config, callbacks)
+        self._evaluators = UserEvaluators(self, config, evaluators or {})
         with contextlib.ExitStack() as resources:
             plugins = Plugins(model, optimizer, data)
-            run = open_run(config, devices, plugins, bool(evaluators), resources)
-            self._state, self._recorder = run.state, run.recorder
+            run = open_run(config, devices, plugins, bool(self._evaluators), resources)
+            self._state, self._metrics = run.state, run.metrics
             self.config, self.run_dir = run.state.config, run.state.config.run_dir
             self.events, self.checkpointer = run.events, run.checkpointer
             standard = built_in(self.config, self.process_index)
-            self._hooks = Hooks(self, [*standard, *own], evaluators)
-            resources.callback(self._hooks.close)
-            self._hooks.load_state_dict(run.state.callback_states)
-            self._loop = Loop(run, self._hooks, self._stop_requested.is_set)
+            self._callbacks = CallbackList(self, [*standard, *own])
+            resources.callback(self._callbacks.close)
+            self._callbacks.load_state_dict(run.state.callback_states)
+            self._loop = Loop(run, self._callbacks, self._evaluators, self._stop_requested.is_set)
             server: Any = next((each for each in standard if hasattr(each, "watch")), None)
             self.status_url: str | None = server and server.watch(self)
             self._resources = resources.pop_all()
@@ -97,7 +89,7 @@ class Trainer:
     @property
     def status(self) -> Status:
         """The latest snapshot. Any thread may read it, at any time."""
-        return self._loop.results.status
+        return self._callbacks.status
 
     @property
     def step(self) -> int:
@@ -125,16 +117,16 @@ class Trainer:
                     raise
                 raise error from raw
             self._end_fit(reason)
-            if self._hooks.failure:
-                raise self._hooks.failure
+            if self._callbacks.failure:
+                raise self._callbacks.failure
             return Result(self.step, reason, self.status.metrics)
 
     def evaluate(self) -> dict[str, float]:
         """Score the weights as they are. Nothing is logged, and early stopping doesn't hear."""
         with self._own_turn("evaluate"):
-            if not (self._state.recipe.evaluator or self._hooks.evaluators):
+            if not (self._state.setup.evaluator or self._evaluators):
                 raise self.config.error("nothing is held out", "eval_files", "eval_interval")
-            return score_weights(self._state, self._hooks) or {}
+            return score_weights(self._state, self._evaluators) or {}
 
     def score(
         self, pairs: Sequence[tuple[str, str]], params: Mapping[str, Any] | None = None
@@ -156,8 +148,7 @@ class Trainer:
     def set_params(self, params: Mapping[str, Any], reset_optimizer: bool = False) -> None:
         """Replace the weights. The next fit saves them, even one of 0 steps."""
         with self._own_turn("set_params", between_fits=True):
-            self._state.replace_weights(self._on_devices(params), reset_optimizer)
-            self._loop.results.measured = {}  # they concerned other weights
+            self._state.replace_weights(checked_copy(params, self._template), reset_optimizer)
 
     def close(self) -> None:
         """Wait for saves and uploads, and release the run's folder. A fit under way is stopped."""
@@ -185,46 +176,50 @@ class Trainer:
                 raise DuraxError(f"{method} can't run: this trainer is closed")
             if self._is_fitting and between_fits:
                 raise DuraxError(f"{method} can't run during a fit. Call it between two")
+            self._evaluators.before_using_devices()
             yield
         finally:
             self._turn.release()
 
     def _weights(self, given: Mapping[str, Any] | None) -> dict[str, Any]:
-        return self._state.arrays["params"] if given is None else self._on_devices(given)
+        if given is None:
+            return self._state.arrays["params"]
+        return filled(self._template, checked_copy(given, self._template))
 
-    def _on_devices(self, params: Mapping[str, Any]) -> dict[str, Any]:
-        return from_host(params, self._state.recipe.train_step.model.template)
+    @property
+    def _template(self) -> dict[str, Any]:
+        return self._state.setup.train_step.model.template
 
     def _scorer(self) -> Scorer:
-        recipe = self._state.recipe
-        if recipe.evaluator:  # its program is compiled already
-            return recipe.evaluator.scorer
-        if recipe.programs not in self._scorers:
-            self._scorers[recipe.programs] = Scorer(recipe.config, recipe.train_step.model)
-        return self._scorers[recipe.programs]
+        setup = self._state.setup
+        if setup.evaluator:  # its program is compiled already
+            return setup.evaluator.scorer
+        if setup.programs not in self._scorers:
+            self._scorers[setup.programs] = Scorer(setup.config, setup.train_step.model)
+        return self._scorers[setup.programs]
 
     def _start_fit(self) -> None:
-        self._is_fitting, self._hooks.failure = True, None
+        self._is_fitting, self._callbacks.failure = True, None
         self.events.emit(
             "run_start",
             self.step,
             started=self._started or time.time(),
-            total_steps=self._state.campaign.total_steps,
-            devices=self._state.recipe.mesh.size,
+            total_steps=self._state.schedule.total_steps,
+            devices=self._state.setup.mesh.size,
             processes=jax.process_count(),
         )
         self._started = None
-        self._hooks.call("on_fit_start", self._loop.results.show(state="compiling", reason=None))
+        self._callbacks.call("on_fit_start", state="compiling", reason=None)
 
     def _raise_if_cut_short(self, reason: str) -> None:
         if reason == "error":
-            if self._loop.votes.failed == RetryableError.exit_code:
-                raise self._hooks.failure or RetryableError("another process met a storage fault")
-            raise self._hooks.failure or DuraxError(
-                "a callback or a read failed in another process"
-            )
+            if self._callbacks.failure:
+                raise self._callbacks.failure
+            if self._loop.flags.agreed.failed == RetryableError.exit_code:
+                raise RetryableError("another process met a storage fault")
+            raise DuraxError("a callback or a read failed in another process")
         if reason == "preempted":
-            number, saved = self._loop.votes.signal, self._state.checkpoint
+            number, saved = self._loop.flags.agreed.signal, self._state.checkpoint
             name = signal.Signals(number).name
             self.events.emit("preemption", self.step, signal=name, cause=name)
             resumes = f"resumes from step {saved.step}" if saved else "starts again"
@@ -235,25 +230,23 @@ class Trainer:
         try:
             if isinstance(error, ReplayMismatch):
                 self.events.emit("replay_mismatch", self.step + 1, processes=error.processes)
-            cause = {"error": str(error) or repr(error)} if reason == "error" else {}
+            cause: dict[str, Any] = {}
+            if reason == "error":
+                cause["error"] = str(error) or repr(error)
+            if isinstance(error, DivergenceError):
+                cause["diverged"] = True
             self.events.emit("run_end", self.step, reason=reason, **cause)
             state = _STATE_AFTER.get(reason, "finished")
             if state == "finished":
-                self._loop.results.show(seconds_left=0.0)  # also if it stopped early
-            # Not the loop's watchdog, which would save a state that an error may have left unsound.
+                self._callbacks.update_status(seconds_left=0.0)  # also if it stopped early
+            # Not the loop's watchdog, which would save a state that an error may have damaged.
             watchdog = Watchdog(self.config, self._loop.record_stall)
             with watchdog.watching("saving", "the callbacks of the fit's end"):
-                self._hooks.call("on_fit_end", self._loop.results.show(state=state, reason=reason))
-                self._recorder.flush()
+                self._callbacks.call("on_fit_end", state=state, reason=reason)
+                self._metrics.flush()
                 self.events.flush()
         finally:
             self._is_fitting = False
-            if self._loop.votes.stop_requested:  # a request that came too late ends the next fit
+            # A request that came too late ends the next fit.
+            if self._loop.flags.agreed.stop_requested:
                 self._stop_requested.clear()
-
-
-def _keeping_what_is_uploaded(config: Config) -> Config:
-    uploads_best = config.registry and config.registry_upload_mode == "only-best"
-    if uploads_best and not config.checkpoint_keep_best:
-        return config.updated({"checkpoint_keep_best": 1}, "registry_upload_mode=only-best")
-    return config

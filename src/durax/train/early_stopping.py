@@ -3,12 +3,13 @@
 import dataclasses
 import math
 from collections.abc import Mapping
+from typing import Any
 
 from durax.config import EvaluationConfig
 
 
 @dataclasses.dataclass(frozen=True)
-class Scores:
+class EarlyStopping:
     """What the evaluations so far add up to. It is saved, and judged by the config of the day."""
 
     monitored: str = ""
@@ -16,8 +17,8 @@ class Scores:
     since_best: int = 0
     loss: float | None = None
 
-    def after(self, config: EvaluationConfig, metrics: Mapping[str, float]) -> "Scores":
-        earlier = self if self.monitored == _monitored(config) else Scores()
+    def after(self, config: EvaluationConfig, metrics: Mapping[str, float]) -> "EarlyStopping":
+        earlier = self if self.monitored == _monitored(config) else EarlyStopping()
         best, since_best = earlier.best, earlier.since_best
         if (value := metrics.get(config.monitor_metric)) is not None:
             sign = 1 if config.monitor_mode == "min" else -1
@@ -25,17 +26,27 @@ class Scores:
             improved = math.isfinite(value) and gain > config.early_stopping_min_delta
             best, since_best = (value, 0) if improved else (best, since_best + 1)
         loss = metrics.get("eval/avg_loss", math.nan)
-        return Scores(_monitored(config), best, since_best, loss if math.isfinite(loss) else None)
+        finite_loss = loss if math.isfinite(loss) else None
+        return EarlyStopping(_monitored(config), best, since_best, finite_loss)
 
     def reason_to_stop(self, config: EvaluationConfig) -> str | None:
-        if (
-            config.target_eval_loss
-            and self.loss is not None
-            and self.loss <= config.target_eval_loss
-        ):
+        target = config.target_eval_loss
+        if target and self.loss is not None and self.loss <= target:
             return "target_eval_loss"
         is_stale = 0 < config.early_stopping_patience <= self.since_best
         return "early_stopping" if is_stale and self.monitored == _monitored(config) else None
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "monitored": self.monitored,
+            "best": self.best,
+            "since_best": self.since_best,
+            "loss": self.loss,
+        }
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "EarlyStopping":
+        return cls(stored["monitored"], stored["best"], stored["since_best"], stored["loss"])
 
 
 def _monitored(config: EvaluationConfig) -> str:

@@ -1,6 +1,7 @@
-"""Turns what a step returns into metrics, and writes them."""
+"""Reads each step's results from the devices, and writes them to metrics.jsonl."""
 
 import time
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,20 +13,20 @@ from durax.logging import JsonLinesWriter
 from durax.logging.json_lines import plain
 from durax.parallel import hosts
 from durax.parallel.accelerators import peak_tflops
+from durax.train.schedule import RunSchedule
 from durax.train.step import TrainStep
 
 
-class Dispatched(NamedTuple):
-    """A step that the devices have been given, and whose metrics are still there."""
+class RunningStep(NamedTuple):
+    """A step that the devices have been given, and whose results are still there."""
 
     step: int
     train_step: TrainStep
-    rate: float
-    since: float  # by `perf_counter`
-    metrics: Mapping[str, Any]
+    started: float  # by `perf_counter`
+    results: Mapping[str, Any]
 
 
-class Recorder:
+class MetricsLog:
     def __init__(self, config: Config) -> None:
         self._stated_peak = config.run.peak_tflops_per_device
         self._has_local_tier = bool(config.checkpoint.local_checkpoint_directory)
@@ -35,17 +36,19 @@ class Recorder:
             self._writers.append(JsonLinesWriter(own))
             if copy and copy != own:
                 self._writers.append(JsonLinesWriter(copy, optional=True))
+        self.running: deque[RunningStep] = deque()
+        self.seconds_per_step = 0.0  # smoothed
         self._unwritten: list[dict[str, Any]] = []
         self._flops_per_token: dict[TrainStep, float] = {}
         self._last_finished = 0.0
-        self.seconds_per_step = 0.0  # smoothed
 
-    def read(self, dispatched: Dispatched) -> tuple[dict[str, Any], dict[str, float]]:
-        """Wait for the step. Gives its metrics, and apart from them those of single layers."""
-        with hosts.on_devices(f"step {dispatched.step}"):
-            values = jax.device_get(dict(dispatched.metrics))
+    def read(self, schedule: RunSchedule) -> tuple[int, dict[str, float]]:
+        """Wait for the oldest running step, and give its metrics. Its line waits for `write`."""
+        step, train_step, started, results = self.running[0]
+        with hosts.on_devices(f"step {step}"):
+            values = jax.device_get(dict(results))
         now = time.perf_counter()
-        seconds, self._last_finished = now - max(dispatched.since, self._last_finished), now
+        seconds, self._last_finished = now - max(started, self._last_finished), now
         self.seconds_per_step = 0.9 * (self.seconds_per_step or seconds) + 0.1 * seconds
 
         metrics, of_layers = {}, {}
@@ -55,11 +58,15 @@ class Recorder:
                     of_layers["/".join([name, *map(str, index)])] = float(number)
             else:
                 metrics[f"learning/{name}"] = value.item()
-        metrics["learning/current_learning_rate"] = dispatched.rate
-        for group, weight_decay in dispatched.train_step.optimizer.weight_decays.items():
-            metrics[f"learning/learning_rate/{group}"] = dispatched.rate
+        metrics["learning/current_learning_rate"] = rate = schedule.rate(step)
+        for group, weight_decay in train_step.optimizer.weight_decays.items():
+            metrics[f"learning/learning_rate/{group}"] = rate
             metrics[f"learning/weight_decay/{group}"] = weight_decay
-        return metrics | self._speed(dispatched.train_step, seconds), of_layers
+        metrics |= self._speed(train_step, seconds) | schedule.data_metrics(step)
+
+        self.add(step, metrics | of_layers)
+        self.running.popleft()
+        return step, metrics
 
     def _speed(self, step: TrainStep, seconds: float) -> dict[str, float]:
         shape, mesh = step.shape, step.mesh
@@ -75,15 +82,15 @@ class Recorder:
         peak = self._stated_peak or peak_tflops(mesh.devices.flat[0], step.model.execution.dtype)
         return metrics | ({"perf/mfu": tflops / peak} if peak else {})
 
-    def write(self, step: int, finished: float, metrics: Mapping[str, float]) -> None:
-        self.keep(step, finished, metrics)
-        self.write_lines([])
+    def add(self, step: int, metrics: Mapping[str, float]) -> None:
+        """Put these on the step's line if that is still waiting, or else on a new one."""
+        if not self._unwritten or self._unwritten[-1]["step"] != step:
+            self._unwritten.append({"step": step, "time": time.time()})
+        self._unwritten[-1] |= plain(metrics)
 
-    def keep(self, step: int, finished: float, metrics: Mapping[str, float]) -> None:
-        self._unwritten.append(plain({"step": step, "time": finished, **metrics}))
-
-    def write_lines(self, lines: Sequence[dict[str, Any]]) -> None:
-        self._unwritten += lines
+    def write(self, earlier_lines: Sequence[dict[str, Any]] = ()) -> None:
+        """Write the lines that wait. One that the file refuses goes on waiting."""
+        self._unwritten[:0] = earlier_lines
         while self._unwritten:
             for writer in self._writers:
                 writer.write(self._unwritten[0])
