@@ -72,13 +72,14 @@ def check_storage(config: Config) -> None:
                 "launch_volume_claim=claim:/mount/path",
                 key,
             )
+    is_on_hub = "/" in config.data.hf_path  # otherwise it names a loader of local files
     inputs = {
         key: [
             os.path.join(config.data.dataset_path, part) if "://" not in part else part
             for phase in read_phases(config)
             for part in filter(None, getattr(phase.config, key).split(";"))
         ]
-        for key in (() if "/" in config.data.hf_path else ("train_files", "eval_files"))
+        for key in (() if is_on_hub else ("train_files", "eval_files"))
     }
     inputs["eval_tasks"] = list(config.evaluation.eval_tasks)
     for key in ("tokenizer_path", "load_parameters_path", "load_full_state_path"):
