@@ -90,32 +90,37 @@ class StoreReader:
 def _read_checked(
     extents: Sequence[Extent], starts: Sequence[int], sizes: Sequence[int]
 ) -> list[bytes]:
+    # A checksum covers whole blocks, so the ranges grow to the blocks' edges.
     ranges: list[storage.Range] = []
+    owners: list[Extent] = []
     for extent, start, size in zip(extents, starts, sizes, strict=True):
         if extent.sums:
             first, stop = start // BLOCK_BYTES, -(-(start + size) // BLOCK_BYTES)
             start = first * BLOCK_BYTES
             size = min(stop * BLOCK_BYTES, extent.size) - start
             ranges.append((extent.sums, first * SUM_BYTES, (stop - first + 1) * SUM_BYTES))
+            owners.append(extent)
         ranges.append((extent.location, extent.offset + start, size))
-    answers = zip(ranges, storage.read_ranges(ranges), strict=True)
+        owners.append(extent)
+    answers, contents = iter(_read_whole(ranges, owners)), []
+    for extent, start, size in zip(extents, starts, sizes, strict=True):
+        if extent.sums:
+            sums, blocks, skip = next(answers), next(answers), start % BLOCK_BYTES
+            if not is_intact(blocks, sums):
+                place = f"near byte {extent.offset + start}"
+                raise _Damaged(extent, f"{extent.location} is damaged: a checksum fails {place}")
+            contents.append(blocks[skip : skip + size])
+        else:
+            contents.append(next(answers))
+    return contents
 
-    def take(extent: Extent) -> bytes:
-        (location, _, size), content = next(answers)
+
+def _read_whole(ranges: list[storage.Range], owners: list[Extent]) -> list[bytes]:
+    contents, answers = [], storage.read_ranges(ranges)
+    for (location, _, size), content, extent in zip(ranges, answers, owners, strict=True):
         if content is None or len(content) < size:
             is_in_store = extent.is_in_store or location == extent.sums
             problem = f"{location} is {'missing' if content is None else 'cut off'}"
             raise _Damaged(extent._replace(is_in_store=is_in_store), problem, content is None)
-        return content
-
-    contents = []
-    for extent, start, size in zip(extents, starts, sizes, strict=True):
-        if extent.sums:
-            sums, blocks = take(extent), take(extent)
-            if not is_intact(blocks, sums):
-                place = f"near byte {extent.offset + start}"
-                raise _Damaged(extent, f"{extent.location} is damaged: a checksum fails {place}")
-            contents.append(blocks[start % BLOCK_BYTES :][:size])
-        else:
-            contents.append(take(extent))
+        contents.append(content)
     return contents
