@@ -12,7 +12,7 @@ from durax.checkpoint import lock as locks
 from durax.checkpoint.lock import RunLock
 from durax.cli.main import run_command
 from durax.errors import DuraxError, InputError, RetryableError
-from durax.logging import JsonLinesWriter, cloud_object, read_json_lines
+from durax.logging import JsonLinesWriter, json_lines, read_json_lines
 from durax.storage import retries
 from tests import gcs
 from tests.checkpoint.support import Job, assert_same, make_mesh, make_state, stalled_writes
@@ -160,7 +160,7 @@ def test_a_checkpoint_counts_only_once_its_metrics_are_stored(
 ):
     job, location, outage = Job(gcs_bucket), f"{gcs_bucket}/metrics.jsonl", ["refuse"]
     gcs.emulator().fault = lambda request: "metrics" in request.path and "".join(outage)
-    monkeypatch.setattr(cloud_object, "FLUSH_SECONDS", 120)
+    monkeypatch.setattr(json_lines, "BUCKET_FLUSH_SECONDS", 120)
     metrics = JsonLinesWriter(location)
     metrics.write({"step": 1})
     job.start_save(1, before_commit=metrics.hurry())

@@ -8,7 +8,7 @@ import pytest
 
 from durax.config import load_config
 from durax.errors import ConfigError
-from durax.logging import EventLog, background, read_events
+from durax.logging import EventLog, batching, read_events
 from tests.helpers import free_port
 from tests.logging import logging_service
 from tests.logging.waiting import wait_until
@@ -25,13 +25,13 @@ def cloud_log(folder, endpoint, name="demo", process_index=0, **settings):
 
 @pytest.fixture
 def short_deadline(monkeypatch):
-    monkeypatch.setattr(background, "FLUSH_SECONDS", 0.6)
+    monkeypatch.setattr(batching, "FLUSH_SECONDS", 0.6)
 
 
 @pytest.fixture(autouse=True)
 def no_cloud(monkeypatch, tmp_path):
     """No credentials, a patient flush, and no metadata host but a closed port on loopback."""
-    monkeypatch.setattr(background, "FLUSH_SECONDS", 60)
+    monkeypatch.setattr(batching, "FLUSH_SECONDS", 60)
     monkeypatch.delenv("GOOGLE_APPLICATION_CREDENTIALS", raising=False)
     monkeypatch.delenv("GOOGLE_CLOUD_PROJECT", raising=False)
     monkeypatch.setenv("CLOUDSDK_CONFIG", str(tmp_path / "gcloud"))
@@ -85,7 +85,7 @@ def test_a_retry_repeats_the_ids_and_timestamps_and_warns_once(service, tmp_path
     assert all(body["entries"] == service.entries for _, body in service.requests)
     assert service.entries[0]["insertId"] and service.entries[0]["timestamp"]
     (warning,) = caplog.messages
-    assert "Cloud Logging failed (429" in warning and "tried again" in warning
+    assert "Cloud Logging: 503" in warning and "Trying again" in warning
 
 
 def test_a_refusal_that_will_not_pass_is_not_retried(service, tmp_path, caplog):
@@ -116,7 +116,7 @@ def test_close_gives_up_at_the_deadline_with_one_warning_and_a_whole_file(
     events.close()
 
     (warning,) = caplog.messages
-    assert warning.startswith("Cloud Logging")
+    assert warning.startswith("could not write to Cloud Logging")
     assert not service.entries
     assert len(read_events(str(tmp_path))) == 50
 

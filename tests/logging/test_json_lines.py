@@ -8,7 +8,8 @@ import pytest
 
 from durax import storage
 from durax.errors import RetryableError
-from durax.logging import EventLog, JsonLinesWriter, background, cloud_object, read_json_lines
+from durax.logging import EventLog, JsonLinesWriter, batching, json_lines, read_json_lines
+from durax.storage import objects
 from tests import gcs
 from tests.helpers import tiny_config
 from tests.logging.waiting import wait_until
@@ -18,8 +19,8 @@ gcs_bucket = gcs.gcs_bucket
 
 @pytest.fixture(autouse=True)
 def no_write_limit(monkeypatch):
-    monkeypatch.setattr(cloud_object, "WRITE_LIMIT_SECONDS", 0)
-    monkeypatch.setattr(cloud_object, "FLUSH_SECONDS", 60)
+    monkeypatch.setattr(objects, "SECONDS_BETWEEN_WRITES", 0)
+    monkeypatch.setattr(json_lines, "BUCKET_FLUSH_SECONDS", 60)
 
 
 @pytest.fixture(params=["disk", "gs"])
@@ -37,7 +38,7 @@ def write(location, steps):
 
 def steps(location):
     """By a strict reader, which would fail on a torn or joined line."""
-    return [json.loads(line)["step"] for line in storage.path(location).read_text().splitlines()]
+    return [json.loads(line)["step"] for line in storage.read(location).splitlines()]
 
 
 def test_a_second_writer_appends(location):
@@ -96,7 +97,7 @@ def test_a_full_disk_is_worth_a_restart():
 
 @pytest.mark.parametrize("trouble", ["full", "blocked"])
 def test_an_optional_file_only_warns(tmp_path, monkeypatch, caplog, trouble):
-    monkeypatch.setattr(background, "FLUSH_SECONDS", 0.2)
+    monkeypatch.setattr(batching, "FLUSH_SECONDS", 0.2)
     os.mkfifo(pipe := tmp_path / "a pipe that nobody reads")
     writer = JsonLinesWriter("/dev/full" if trouble == "full" else str(pipe), optional=True)
     for step in range(3):
@@ -116,8 +117,8 @@ def test_an_optional_file_is_whole_when_it_is_closed(location):
 
 
 def test_after_a_signal_an_outage_neither_holds_the_exit_nor_changes_it(gcs_bucket, monkeypatch):
-    monkeypatch.setattr(cloud_object, "FLUSH_SECONDS", 1e6)
-    monkeypatch.setattr(background, "SECONDS_AFTER_SIGNAL", 0.1)
+    monkeypatch.setattr(json_lines, "BUCKET_FLUSH_SECONDS", 1e6)
+    monkeypatch.setattr(batching, "SECONDS_AFTER_SIGNAL", 0.1)
     gcs.emulator().fault = lambda request: "stall"
     metrics = JsonLinesWriter(f"{gcs_bucket}/metrics.jsonl")
     events = EventLog(gcs_bucket, "job", tiny_config("unused").logging, process_index=0)
@@ -136,7 +137,7 @@ def test_old_lines_are_not_uploaded_again_and_no_parts_stay(gcs_bucket):
     write(location, [5_000])
     assert sum(request.size for request in gcs.emulator().requests) < 2_000
     assert steps(location) == list(range(5_001))
-    assert [file.name for file in storage.path(gcs_bucket).iterdir()] == ["metrics.jsonl"]
+    assert storage.names(gcs_bucket) == ["metrics.jsonl"]
 
 
 @pytest.mark.parametrize("fault", ["refuse", "hang up"])
@@ -160,15 +161,15 @@ def test_an_outage_holds_up_no_write_and_is_raised_at_the_end(gcs_bucket, monkey
     for step in range(100):
         writer.write({"step": step})
     wait_until(lambda: caplog.messages)
-    monkeypatch.setattr(cloud_object, "FLUSH_SECONDS", 0.1)
+    monkeypatch.setattr(json_lines, "BUCKET_FLUSH_SECONDS", 0.1)
     with pytest.raises(RetryableError, match=r"metrics\.jsonl: 503"):
         writer.close()
     assert len(caplog.messages) == 1
 
 
 def test_hurry_sends_lines_that_would_wait_for_the_interval(gcs_bucket, monkeypatch):
-    for name in ("SHORTEST_INTERVAL_SECONDS", "LONGEST_INTERVAL_SECONDS"):
-        monkeypatch.setattr(cloud_object, name, 1_000)
+    for name in ("SHORTEST_APPEND_INTERVAL", "LONGEST_APPEND_INTERVAL"):
+        monkeypatch.setattr(objects, name, 1_000)
     location = f"{gcs_bucket}/metrics.jsonl"
     writer = JsonLinesWriter(location)
     writer.write({"step": 1})

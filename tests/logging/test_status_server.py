@@ -2,6 +2,7 @@ import contextlib
 import http.client
 import json
 import socket
+import threading
 import types
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
@@ -14,6 +15,7 @@ import durax
 from durax.logging import status_server
 from durax.logging.status_server import StatusServer
 from tests.helpers import losses, tiny_config
+from tests.logging.waiting import wait_until
 from tests.trainers import tiny_trainer
 
 FRIEND = "https://dashboard.example"
@@ -41,6 +43,10 @@ def request(url, path="/status", method="GET", **headers):
 
 def stream(url, **options):
     return connect(f"{url.replace('http', 'ws')}/stream", proxy=None, open_timeout=60, **options)
+
+
+def status_threads():
+    return {thread for thread in threading.enumerate() if thread.name == "durax: status"}
 
 
 def publish(server, step, **metrics):
@@ -111,7 +117,7 @@ def test_stalled_and_vanished_clients_hold_nobody_up(tmp_path, monkeypatch, capl
     monkeypatch.setattr(status_server, "BACKLOG", 20)
     monkeypatch.setattr(status_server, "SECONDS_BETWEEN_SENDS", 0.001)
     monkeypatch.setattr(status_server, "SECONDS_TO_CLOSE", 0.5)
-    server = start(tmp_path)
+    threads_before, server = status_threads(), start(tmp_path)
     with (
         stream(server.url, max_queue=1) as stalled,
         stream(server.url, max_queue=1, close_timeout=0.1),
@@ -129,8 +135,7 @@ def test_stalled_and_vanished_clients_hold_nobody_up(tmp_path, monkeypatch, capl
         assert len(steps) < 200
         assert steps[-20:] == list(range(181, 201))
         server.close()
-        server._thread.join(60)
-        assert not server._thread.is_alive()
+        wait_until(lambda: threads_before.issuperset(status_threads()))
     assert not [record for record in caplog.records if record.name.startswith(("durax", "async"))]
 
 

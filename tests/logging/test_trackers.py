@@ -1,7 +1,4 @@
-import logging
 import os
-import pty
-import re
 import struct
 import subprocess
 import sys
@@ -12,9 +9,9 @@ from pathlib import Path
 import pytest
 
 import durax
-from durax import storage
-from durax.logging import background, tensorboard, wandb
-from durax.logging.progress import Progress
+from durax import background, storage
+from durax.logging import batching, trackers
+from durax.storage import objects
 from durax.train.callbacks import built_in
 from tests.gcs import gcs_bucket  # noqa: F401
 from tests.helpers import losses, start_durax, tiny_arguments, tiny_config
@@ -58,7 +55,7 @@ def report_steps(tracker, steps, loss):
 
 
 def test_tensorboard_has_each_step_once_after_a_resume(tmp_path, monkeypatch):
-    monkeypatch.setattr(background, "FLUSH_SECONDS", 120)
+    monkeypatch.setattr(batching, "FLUSH_SECONDS", 120)
 
     settings = {"enable_tensorboard": True, "steps": 8, "eval_interval": 2, "checkpoint_period": 4}
     with tiny_trainer(tmp_path, save_checkpoint_on_completion=False, **settings) as trainer:
@@ -77,24 +74,36 @@ def test_tensorboard_has_each_step_once_after_a_resume(tmp_path, monkeypatch):
         assert rates == found["learning/current_learning_rate"]
 
 
+def test_tensorboard_forgets_the_steps_that_a_rollback_undid(tmp_path, monkeypatch):
+    monkeypatch.setattr(batching, "FLUSH_SECONDS", 120)
+    tracker = trackers.TensorBoard(tiny_config(tmp_path))
+    report_steps(tracker, [1, 2], loss=2)
+    report_steps(tracker, [3, 4, 5], loss=69)
+    report_steps(tracker, [3, 4], loss=1)
+    tracker.close()
+    assert curves(tmp_path / "default/tensorboard")["loss"] == [(1, 2), (2, 2), (3, 1), (4, 1)]
+
+
 def test_tensorboard_on_gcs_starts_new_files_and_loses_nothing(gcs_bucket, tmp_path, monkeypatch):  # noqa: F811
-    monkeypatch.setattr(tensorboard, "REMOTE_FILE_BYTES", 200)
-    monkeypatch.setattr(background, "FLUSH_SECONDS", 120)
-    tracker = tensorboard.TensorBoard(tiny_config(gcs_bucket))
+    monkeypatch.setattr(trackers, "BUCKET_FILE_BYTES", 200)
+    monkeypatch.setattr(objects, "SECONDS_BETWEEN_WRITES", 0)
+    monkeypatch.setattr(batching, "FLUSH_SECONDS", 120)
+    tracker = trackers.TensorBoard(tiny_config(gcs_bucket))
     for step in range(1, 10):
         report_steps(tracker, [step], loss=step)
     tracker.close()
-    for file in storage.path(f"{gcs_bucket}/default/tensorboard").iterdir():
-        (tmp_path / file.name).write_bytes(file.read_bytes())
+    storage.copy(f"{gcs_bucket}/default/tensorboard", tmp_path)
     assert 1 < len(os.listdir(tmp_path)) < 9
     assert curves(tmp_path)["loss"] == [(step, step) for step in range(1, 10)]
 
 
 @pytest.mark.parametrize("fault", ["fails", "hangs"])
 def test_a_broken_tracker_costs_one_warning(tmp_path, monkeypatch, caplog, fault):
-    monkeypatch.setattr(background, "FLUSH_SECONDS", 0.2)
+    monkeypatch.setattr(batching, "FLUSH_SECONDS", 0.2)
     if fault == "hangs":
-        monkeypatch.setattr(tensorboard, "_encode", lambda *_, **__: threading.Event().wait())
+        monkeypatch.setattr(
+            trackers.TensorBoard, "write", lambda *_, **__: threading.Event().wait()
+        )
     else:
         (tmp_path / "default").mkdir()
         (tmp_path / "default/tensorboard").write_text("a file where the folder belongs")
@@ -133,15 +142,15 @@ def test_wandb_offline_gets_every_step_under_one_id_across_a_resume(tmp_path):
 
 
 def test_a_failing_wandb_is_not_waited_for(tmp_path, monkeypatch, caplog):
-    def refuse(self):
+    def refuse(**settings):
         raise RuntimeError("no API key")
 
-    monkeypatch.setattr(wandb.WeightsAndBiases, "_start", refuse)
-    monkeypatch.setattr(wandb.extras, "require", lambda *arguments: None)
-    tracker = wandb.WeightsAndBiases(tiny_config(tmp_path))
+    monkeypatch.setitem(sys.modules, "wandb", types.SimpleNamespace(init=refuse, Settings=dict))
+    monkeypatch.setattr(trackers.extras, "require", lambda *arguments: None)
+    monkeypatch.setattr(trackers, "WANDB_FINISH_SECONDS", 1e6)
+    tracker = trackers.WeightsAndBiases(tiny_config(tmp_path))
     tracker.on_step_end(None, durax.Status("training", 1, 9))
-    tracker.close()
-    assert tracker._queue.flush(0)  # given up, and not left for the deadline
+    background.submit("close", tracker.close).result(60)  # it doesn't wait for the deadline
     assert ["no API key" in warning.message for warning in warnings_in(caplog)] == [True]
 
 
@@ -164,42 +173,6 @@ def test_the_profiler_leaves_one_trace_that_jax_reads(tmp_path, skip, steps):
     planes = ProfileData.from_file(str(trace)).planes
     events = [event for plane in planes for line in plane.lines for event in line.events]
     assert "jit__update" in {dict(event.stats).get("hlo_module") for event in events}
-
-
-def test_progress_logs_each_period_the_last_step_and_where_the_run_is(caplog):
-    caplog.set_level(logging.INFO, "durax")
-    progress, trainer = Progress(log_period=2), types.SimpleNamespace(run_dir="/runs/a")
-    metrics = {"learning/loss": 1.5, "eval/avg_loss": 2.0}
-    progress.on_fit_start(trainer, durax.Status("compiling", 0, 9))
-    for step in range(1, 6):
-        progress.on_step_end(trainer, durax.Status("training", step, 9, 0, metrics, 61.2))
-    progress.on_fit_end(
-        trainer, durax.Status("stopped", 5, 9, 0, metrics, 9, None, "stop_requested")
-    )
-    assert caplog.messages == [
-        "step 2/9  loss 1.5000  0:01:01 left",
-        "step 4/9  loss 1.5000  0:01:01 left",
-        "step 5/9  loss 1.5000",
-        "Stopped on request at step 5. The run is in /runs/a",
-    ]
-
-
-@pytest.mark.slow
-def test_a_terminal_gets_a_bar_and_the_cursor_back(tmp_path):
-    screen, terminal = pty.openpty()
-    arguments = tiny_arguments(tmp_path, steps=20)
-    process = start_durax("train", *arguments, stderr=terminal, env={"TERM": "xterm"})
-    os.close(terminal)
-    shown = b""
-    with open(screen, "rb", buffering=0) as reader, pytest.raises(OSError):
-        while chunk := reader.read(4096):  # Linux ends a terminal's output with an error
-            shown += chunk
-    assert (process.communicate(timeout=60)[0], process.returncode) == ("", 0)
-    text = re.sub(r"\x1b\[[0-9;?]*\w", "", shown.decode())
-    assert re.search(r"training \S+ 20/20", text)
-    assert "step 10/20  loss" in text
-    assert text.rstrip().endswith(f"Finished at step 20. The run is in {tmp_path}/default")
-    assert shown.rindex(b"\x1b[?25h") > shown.rindex(b"\x1b[?25l")
 
 
 def test_no_trackers_library_is_imported_before_the_first_step(tmp_path):

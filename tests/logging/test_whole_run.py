@@ -77,7 +77,7 @@ def test_a_run_on_gs_resumes_and_googles_library_reads_its_entries(gcs_bucket, s
         restores.total_checkpoint_manager_time, abs=1e-3
     )
     assert summary["seconds"]["evaluating"] > 0
-    names = {file.name for file in storage.path(run_dir).iterdir()}
+    names = set(storage.names(run_dir))
     files = "checkpoints config.yml events.jsonl metrics.jsonl report.html tensorboard"
     assert names == {*files.split(), "kernels.json", "sound.json"}
 

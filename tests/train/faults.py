@@ -9,7 +9,7 @@ from durax.data.datasets import SyntheticData
 from durax.data.held_out import HeldOut
 from durax.errors import RetryableError
 from durax.kernels.choice import Chooser
-from durax.logging import json_lines
+from durax.logging import JsonLinesWriter
 from durax.parallel import watchdog
 from durax.train.state import RunState
 
@@ -41,14 +41,14 @@ class HangsAfterAnEvaluation(durax.Callback):
 class BlocksOnEveryLog(durax.Callback):
     suffix = ".jsonl"
 
-    def on_step_end(self, trainer, status, append=json_lines._LocalFile.append):
-        def blocking(file, line):
+    def on_step_end(self, trainer, status, write=JsonLinesWriter.write):
+        def blocking(file, record):
             if file._location.endswith(self.suffix):
                 threading.Event().wait()
-            append(file, line)
+            write(file, record)
 
         if status.step == 3:
-            json_lines._LocalFile.append, watchdog._SECONDS_TO_LEAVE = blocking, 3
+            JsonLinesWriter.write, watchdog._SECONDS_TO_LEAVE = blocking, 3
 
 
 class BlocksOnItsMetrics(BlocksOnEveryLog):

@@ -9,7 +9,7 @@ import pytest
 import durax
 from durax.data.datasets import SyntheticData
 from durax.data.held_out import HeldOut
-from durax.logging import JsonLinesWriter, cloud_object
+from durax.logging import JsonLinesWriter, json_lines
 from durax.logging.json_lines import read_json_lines
 from durax.parallel import watchdog
 from tests import gcs
@@ -212,7 +212,7 @@ def test_a_local_save_keeps_the_lines_that_a_bucket_has_not_taken(
 ):
     tiers = {"local_checkpoint_directory": tmp_path, "local_checkpoint_period": 2}
     with monkeypatch.context() as patch:
-        patch.setattr(cloud_object, "FLUSH_SECONDS", 0.1)
+        patch.setattr(json_lines, "BUCKET_FLUSH_SECONDS", 0.1)
         gcs.emulator().fault = lambda request: "refuse" * ("metrics" in request.path)
         with pytest.raises(durax.RetryableError), tiny_trainer(gcs_bucket, **tiers) as trainer:
             trainer.fit(2)

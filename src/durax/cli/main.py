@@ -13,6 +13,7 @@ from typing import NoReturn
 from durax.cli.huge_pages import restart_with_huge_pages
 from durax.errors import DuraxError
 from durax.parallel import distributed
+from durax.redaction import without_passwords
 
 COMMANDS = {
     "train": "Train, or resume the run if it has a checkpoint.",
@@ -68,9 +69,9 @@ def run_command(arguments: Sequence[str]) -> int:
         error = distributed.explain(raw)
         with contextlib.suppress(OSError):  # nobody may be reading any more
             if isinstance(error, DuraxError):
-                print(f"durax{_process_label()}: {error}", file=sys.stderr)
+                print(without_passwords(f"durax{_process_label()}: {error}"), file=sys.stderr)
             else:
-                traceback.print_exc()
+                print(without_passwords(traceback.format_exc()), end="", file=sys.stderr)
         return error.exit_code if isinstance(error, DuraxError) else 1
 
 
@@ -85,7 +86,7 @@ class _CurrentStderr(logging.Handler):
         self._warned: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
-        line = self.format(record)
+        line = without_passwords(self.format(record))
         if record.levelno >= logging.WARNING:
             if line in self._warned:
                 return

@@ -42,12 +42,12 @@ def write_report(run_dirs: Sequence[str], out: str | None) -> dict[str, Any]:
         folder, name = os.path.dirname(run_dirs[0]), "comparison.html"
         content, summary = comparison_page(comparison), comparison.summary()
     location = absolute(out or os.path.join(folder, name))
-    if os.path.isdir(location):
+    if storage.is_folder(location):
         location = os.path.join(location, name)
     try:
         storage.write_atomically(location, content)
     except RetryableError as error:
-        if storage.is_remote(location):
+        if not storage.local_path(location):
             raise
         raise InputError(f"{error}. Choose another place with --out.") from error
     return summary | {"report": location}

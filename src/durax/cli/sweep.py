@@ -20,14 +20,12 @@ from durax.config.maxtext_keys import ALIASES
 from durax.errors import DuraxError, InputError, Preempted
 from durax.report.history import History
 from durax.train.config_diff import changed_settings
-from durax.train.resolve import as_training_would_start, newest_manifest
+from durax.train.resolve import resolve
 
 logger = logging.getLogger(__name__)
 
 MOST_RUNS = 1000
 _FINISHED = ("completed", "early_stopping", "target_eval_loss")
-# Unless the user sets them, training takes these from the tokenizer and the devices.
-_FOUND_AT_START = ("vocab_size", "batch_devices")
 _LONGEST_SUFFIX = 100
 _MIXTURE_KEYS = ("train_files", "eval_files")
 _WEIGHT = re.compile(r"\s*[0-9.]+(e-?[0-9]+)?\s*([;,]|$)")
@@ -62,10 +60,6 @@ def run(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
     for name, code in failures.items():
         logger.error("%s ended with exit code %d. The same command tries it again.", name, code)
     return next(iter(failures.values()), 0)
-
-
-def resolve(config: Config) -> Config:
-    return as_training_would_start(config, newest_manifest(config.run_dir))
 
 
 def _do_what_is_left(
@@ -176,8 +170,10 @@ def _outcome(config: Config) -> str | None:
     for event in history.events("config_change"):
         if event["time"] >= history.attempts[-1].started:
             settings |= {key: change["new"] for key, change in event["changes"].items()}
-    changed = changed_settings(settings, resolve(config), None, 0)
-    if any(key not in _FOUND_AT_START or not config.is_default(key) for key in changed):
+    changed = changed_settings(settings, resolve(config))
+    if config.model.vocab_size == -1:  # training takes it from the tokenizer
+        changed.pop("vocab_size", None)
+    if changed:
         return None
     return "diverged" if history.has_diverged else "finished"
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from durax.config import LoggingConfig
 from durax.errors import ConfigError
-from durax.logging.background import BackgroundQueue
+from durax.logging.batching import BatchQueue
 
 # With these two, an entry stays under the service's 256 KiB and a request under its 10 MB.
 LONGEST_TEXT = 8_000
@@ -24,12 +24,12 @@ class CloudLog:
         self._client = _make_client(config)
         name = "goodput_" + re.sub(r"[^A-Za-z0-9_.-]", "_", job_name)
         self._log_name = f"projects/{self._client.project}/logs/{name}"
-        self._queue: BackgroundQueue[dict[str, Any]] = BackgroundQueue(
-            "Cloud Logging",
+        self._queue: BatchQueue[dict[str, Any]] = BatchQueue(
+            "write to Cloud Logging",
             self._send,
             batch_size=ENTRIES_PER_REQUEST,
-            interval=1.0,
-            should_retry=_may_pass,
+            interval=lambda: 1.0,
+            retry_on=_may_pass,
         )
 
     def write(self, record: Mapping[str, Any]) -> None:

@@ -1,29 +1,27 @@
 """A run's events: one record each, sent to every place that the config asks for."""
 
+import contextlib
 import logging
 import os
+import sys
 import time
-from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any
 
 from durax.config import LoggingConfig
 from durax.errors import InputError, RetryableError
-from durax.logging import background
+from durax.logging import batching
 from durax.logging.cloud_logging import CloudLog
 from durax.logging.json_lines import JsonLinesWriter, plain, read_json_lines, to_json
 
 logger = logging.getLogger(__name__)
+standard_logger = logging.getLogger("durax.logging.standard")  # it carries nothing but events
+standard_logger.setLevel(logging.INFO)
 
 # Covers metrics.jsonl too, whose lines stay plain metrics.
 FORMAT_VERSION = 1
 EVENTS_FILE = "events.jsonl"
 _YEAR_10000 = 253_402_300_800
-
-
-class Sink(Protocol):
-    def write(self, record: Mapping[str, Any]) -> None: ...
-    def flush(self) -> None: ...
-    def close(self) -> None: ...
 
 
 class EventLog:
@@ -37,16 +35,15 @@ class EventLog:
         self, run_dir: str, job_name: str, config: LoggingConfig, process_index: int
     ) -> None:
         self._common = {"job_name": job_name, "directory": run_dir, "process_index": process_index}
-        self._sinks: list[Sink] = []
+        self._sinks: list[JsonLinesWriter | CloudLog] = []
         self._file: JsonLinesWriter | None = None
+        self._logs_lines = config.enable_checkpoint_standard_logger and process_index == 0
         self._warned = False
         # On every process, so that missing credentials end them all with the same message.
         cloud = [CloudLog(job_name, config)] if config.enable_checkpoint_cloud_logger else []
         if process_index == 0:
             self._file = JsonLinesWriter(os.path.join(run_dir, EVENTS_FILE))
             self._sinks = [self._file, *cloud]
-            if config.enable_checkpoint_standard_logger:
-                self._sinks.append(StandardLog())
         elif cloud:
             cloud[0].close()
 
@@ -55,10 +52,12 @@ class EventLog:
         header = {"event_type": event_type, "step": step, **self._common, "time": time.time()}
         record = plain(header | fields | {"format_version": FORMAT_VERSION})
         self._for_each_sink(lambda sink: sink.write(record))
+        if self._logs_lines:
+            _log_line(to_json(record))
         if event_type == "preemption":
-            background.hurry_to_exit()
+            batching.set_exit_deadline()
         elif event_type == "run_start":
-            background.stay()
+            batching.clear_exit_deadline()
         elif event_type == "commit" and self._file:
             self._file.store()
 
@@ -68,7 +67,7 @@ class EventLog:
     def close(self) -> None:
         self._for_each_sink(lambda sink: sink.close())
 
-    def _for_each_sink(self, action: Callable[[Sink], None]) -> None:
+    def _for_each_sink(self, action: Callable[[JsonLinesWriter | CloudLog], None]) -> None:
         for sink in self._sinks:
             try:
                 action(sink)
@@ -78,25 +77,13 @@ class EventLog:
                     logger.warning("Events are being lost: %s", error)
 
 
-class StandardLog:
-    """One JSON line an event, on a logger that carries nothing else."""
-
-    def __init__(self) -> None:
-        self._logger = logging.getLogger("durax.logging.standard")
-        if not (self._logger.isEnabledFor(logging.INFO) and self._logger.hasHandlers()):
-            logger.warning(
-                "enable_checkpoint_standard_logger is on, but Python's logging hides INFO lines. "
-                "Call logging.basicConfig(level=logging.INFO, force=True) to see the events."
-            )
-
-    def write(self, record: Mapping[str, Any]) -> None:
-        self._logger.info(to_json(record))
-
-    def flush(self) -> None:
-        pass
-
-    def close(self) -> None:
-        pass
+def _log_line(line: str) -> None:
+    """The user has asked for these lines, so they show even if logging was never set up."""
+    if standard_logger.hasHandlers():
+        standard_logger.info(line)
+    else:
+        with contextlib.suppress(OSError):  # a closed terminal must not end the run
+            print(line, file=sys.stderr, flush=True)
 
 
 def read_events(run_dir: str) -> list[dict[str, Any]]:

@@ -1,72 +1,88 @@
 """Files of one JSON object a line, which stay readable whenever their writer is killed."""
 
-import contextlib
 import json
 import logging
 import math
-import mmap
-import os
-import threading
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, BinaryIO
+from typing import Any
 
 from durax import storage
-from durax.logging.background import BackgroundQueue
-from durax.logging.cloud_object import CloudObject
+from durax.errors import RetryableError
+from durax.logging.batching import BatchQueue
 from durax.redaction import without_passwords
-from durax.storage.mounts import store_open_file
 
 logger = logging.getLogger(__name__)
+
+BUCKET_FLUSH_SECONDS = 25.0  # time enough to give a stalled request up, and make it again
 
 
 class JsonLinesWriter:
     """Appends records from any thread. A storage fault raises RetryableError.
 
-    An `optional` file never raises or blocks: if it is full or stuck, there is one warning.
+    A disk gets each line at once, and a bucket gets batches. An `optional` file never raises or
+    blocks: if it is full or stuck, there is one warning.
     """
 
     def __init__(self, location: str, optional: bool = False) -> None:
-        self._location, self._is_optional = str(storage.path(location)), optional
-        self._file: CloudObject | _QueuedFile | _LocalFile
-        if storage.is_remote(location):
-            self._file = CloudObject(self._location)
-        else:
-            self._file = _QueuedFile(self._location) if optional else _LocalFile(self._location)
+        self._location, self._is_optional = location, optional
+        self._file = storage.appender(location, is_record=lambda line: _parse(line) is not None)
+        self._queue: BatchQueue[bytes] | None = None
+        if self._file.interval or optional:  # a pipe or a network mount may block for ever
+            self._queue = BatchQueue(
+                f"write {location}",
+                lambda lines: self._file.append(b"".join(lines)),
+                capacity=200_000,
+                batch_size=20_000,
+                interval=lambda: self._file.interval,
+                retry_on=lambda error: not optional,
+            )
 
     def write(self, record: Mapping[str, Any]) -> None:
         line = to_json(record).encode() + b"\n"
-        with self._writing():
+        if self._queue:
+            self._check(self._queue, self._queue.put(line))
+        else:
             self._file.append(line)
 
-    def hurry(self) -> Callable[[], None]:
+    def hurry(self) -> Callable[[], Any]:
         """For the moment of a save: start storing the lines so far for good, and don't wait.
 
         Returns a function that does wait, for a limited time, and never raises.
         """
-        return self._file.hurry()
+        if not self._queue:
+            return self.store
+        wait = self._queue.hurry()
+        return lambda: wait(BUCKET_FLUSH_SECONDS)
 
     def store(self) -> None:
-        """Make a local file's lines outlast the host. It never raises, or waits for gs://."""
-        if isinstance(self._file, _LocalFile):
-            self._file.store()
+        """Make a disk's lines outlast the host. It never raises, or waits for a bucket."""
+        try:
+            self._file.sync()
+        except RetryableError as error:
+            logger.warning("The last lines of %s may be lost: %s", self._location, error.__cause__)
 
     def on_their_way(self) -> list[dict[str, Any]]:
         """The records that a bucket has not confirmed yet."""
-        lines = self._file.waiting() if isinstance(self._file, CloudObject) else []
-        return [json.loads(line) for line in lines]
+        return [json.loads(line) for line in self._queue.waiting()] if self._queue else []
 
     def flush(self) -> None:
-        with self._writing():
-            self._file.flush()
+        if self._queue:
+            self._check(self._queue, self._queue.flush(self._flush_seconds()))
 
     def close(self) -> None:
-        with self._writing():
+        if self._queue and not self._queue.close(self._flush_seconds()):
+            self._check(self._queue, False)  # and leave the file to the thread that is stuck in it
+        else:
             self._file.close()
 
-    def _writing(self) -> contextlib.AbstractContextManager[None]:
-        if self._is_optional:
-            return contextlib.suppress(Exception)  # its queue has given the warning
-        return storage.retryable(f"write {self._location}")
+    def _flush_seconds(self) -> float | None:
+        return BUCKET_FLUSH_SECONDS if self._file.interval else None
+
+    def _check(self, queue: BatchQueue[bytes], succeeded: bool) -> None:
+        is_exiting = queue.exit_deadline < math.inf  # a signal keeps its exit code
+        if not (succeeded or self._is_optional or is_exiting):
+            cause = queue.error or "the bucket isn't answering"
+            raise RetryableError(f"could not write {self._location}: {cause}")
 
 
 def to_json(record: Mapping[str, Any]) -> str:
@@ -94,99 +110,14 @@ def read_json_lines(location: str) -> list[dict[str, Any]]:
 
 def iterate_json_lines(location: str) -> Iterator[dict[str, Any]]:
     """The file's records, without its torn lines. A file that isn't there has none."""
-    file = storage.path(location)
-    with storage.retryable(f"read {file}"):
-        if file.exists():
-            with file.open("rb") as lines:
-                yield from (record for line in lines if (record := _parse(line)) is not None)
+    if storage.stat(location):
+        with storage.retryable(f"read {location}"), storage.open_file(location) as lines:
+            yield from (record for line in lines if (record := _parse(line)) is not None)
 
 
-def _parse(line: Any) -> dict[str, Any] | None:
+def _parse(line: bytes) -> dict[str, Any] | None:
     try:
         record = json.loads(line)
     except ValueError:
         return None
     return record if isinstance(record, dict) else None
-
-
-class _QueuedFile:
-    """Written by a thread of its own, since a pipe or a network mount may block for ever."""
-
-    def __init__(self, location: str) -> None:
-        self._file = file = _LocalFile(location)
-        self._queue: BackgroundQueue[bytes] = BackgroundQueue(
-            f"Writing {location}", lambda lines: file.append(b"".join(lines))
-        )
-
-    def append(self, line: bytes) -> None:
-        self._queue.put(line)
-
-    def hurry(self) -> Callable[[], None]:
-        return lambda: None
-
-    def flush(self) -> None:
-        self._queue.flush()
-
-    def close(self) -> None:
-        if self._queue.close():  # else its thread still holds the file
-            self._file.close()
-
-
-class _LocalFile:
-    """Unbuffered, so that a killed process loses no line. Untouched until the first append."""
-
-    def __init__(self, location: str) -> None:
-        self._location = location
-        self._file: BinaryIO | None = None
-        self._lock = threading.RLock()  # a signal handler may write in the middle of a write
-
-    def append(self, line: bytes) -> None:
-        with self._lock:
-            try:
-                file = self._file = self._file or self._open()
-                while line:
-                    line = line[file.write(line) :]
-            except OSError:
-                self.close()  # a full disk leaves half a line, which the next open removes
-                raise
-
-    def hurry(self) -> Callable[[], None]:
-        return self.store
-
-    def store(self) -> None:
-        try:
-            if file := self._file:
-                store_open_file(file.fileno())
-        except ValueError:  # another thread has just closed it
-            pass
-        except OSError as error:
-            logger.warning("The last lines of %s may be lost: %s", self._location, error)
-            # gcsfuse stores no more of an open file once another host has written to it.
-            with contextlib.suppress(OSError):
-                self.close()
-
-    def flush(self) -> None:
-        pass
-
-    def close(self) -> None:
-        with self._lock:
-            file, self._file = self._file, None
-            if file:
-                file.close()
-
-    def _open(self) -> BinaryIO:
-        os.makedirs(os.path.dirname(self._location) or ".", exist_ok=True)
-        if os.path.isfile(self._location) and os.path.getsize(self._location):
-            _mend_last_line(self._location)
-        return open(self._location, "ab", buffering=0)
-
-
-def _mend_last_line(location: str) -> None:
-    with open(location, "a+b") as file:
-        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-            start = content.rfind(b"\n") + 1
-            tail = content[start:]
-        if _parse(tail) is not None:
-            file.write(b"\n")
-        elif tail:
-            file.truncate(start)

@@ -2,18 +2,13 @@
 
 import logging
 import tempfile
-from pathlib import Path
-from typing import TYPE_CHECKING
 
 import jax
 
 from durax import storage
-from durax.callback import Callback, Status
+from durax.callback import Callback, Status, Trainer
 from durax.config import Config
-from durax.logging.tensorboard import tensorboard_folder
-
-if TYPE_CHECKING:
-    from durax.train.trainer import Trainer
+from durax.logging.trackers import tensorboard_folder
 
 logger = logging.getLogger(__name__)
 
@@ -25,19 +20,19 @@ class Profiler(Callback):
         self._last = self._first + config.run.profiler_steps
         self._steps_seen = 0
         self._has_started = False
-        # JAX writes traces to a disk only, and the run's folder may be on gs://.
+        # JAX writes traces to a disk only, and the run's folder may be in a bucket.
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
 
-    def on_fit_start(self, trainer: "Trainer", status: Status) -> None:
+    def on_fit_start(self, trainer: Trainer, status: Status) -> None:
         self._start_when_due(status)
 
-    def on_step_end(self, trainer: "Trainer", status: Status) -> None:
+    def on_step_end(self, trainer: Trainer, status: Status) -> None:
         self._steps_seen += 1
         if self._steps_seen == self._last:
             self.close()
         self._start_when_due(status)
 
-    def on_fit_end(self, trainer: "Trainer", status: Status) -> None:
+    def on_fit_end(self, trainer: Trainer, status: Status) -> None:
         if status.reason != "steps":
             self.close()
 
@@ -46,9 +41,7 @@ class Profiler(Callback):
         if scratch:
             with scratch as folder:
                 jax.profiler.stop_trace()
-                for file in Path(folder).glob("plugins/profile/*/*"):
-                    target = f"{self._folder}/{file.relative_to(folder)}"
-                    storage.write_atomically(target, file.read_bytes())
+                storage.copy(folder, self._folder, "plugins/profile/*")
             logger.info("profile written to %s/plugins/profile", self._folder)
 
     def _start_when_due(self, status: Status) -> None:

@@ -8,20 +8,18 @@ import logging
 import re
 import socket
 import threading
+from concurrent.futures import Future
 from http import HTTPStatus
-from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from websockets.asyncio.server import ServerConnection, serve
 from websockets.exceptions import ConnectionClosed
 from websockets.http11 import Request, Response
 
-from durax.callback import Callback, Status
+from durax import background
+from durax.callback import Callback, Status, Trainer
 from durax.config import Config
 from durax.logging.json_lines import to_json
-
-if TYPE_CHECKING:
-    from durax.train.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +35,7 @@ _ORIGIN = r"null|[a-z][a-z0-9+.-]*://([\w.-]+|\[[0-9a-f:]+\])(:\d+)?"
 class StatusServer(Callback):
     """The hooks only append to a list, which the server's thread looks at now and then."""
 
-    _trainer: "Trainer"
+    _trainer: Trainer
     _sent: Status
 
     def __init__(self, config: Config) -> None:
@@ -53,26 +51,25 @@ class StatusServer(Callback):
         self._unsent: collections.deque[Status] = collections.deque(maxlen=BACKLOG)
         self._outboxes: dict[ServerConnection, asyncio.Queue[str | None]] = {}
         self._closing = threading.Event()
-        self._thread = threading.Thread(
-            target=lambda: asyncio.run(self._serve()), name="durax: status", daemon=True
-        )
+        self._serving: Future[None] | None = None
 
-    def watch(self, trainer: "Trainer") -> str:
+    def watch(self, trainer: Trainer) -> str:
         """Start to serve this trainer's status, and return the address."""
         self._trainer, self._sent = trainer, trainer.status
-        self._thread.start()
+        self._serving = background.submit("status", asyncio.run, self._serve())
         logger.info("status at %s/status", self._url)
         return self._url
 
-    def _publish(self, trainer: "Trainer", status: Status) -> None:
+    def _publish(self, trainer: Trainer, status: Status) -> None:
         self._unsent.append(status)
 
     on_fit_start = on_step_end = on_eval_end = on_checkpoint = on_fit_end = _publish
 
     def close(self) -> None:
         self._closing.set()
-        if self._thread.is_alive():
-            self._thread.join(2 * SECONDS_TO_CLOSE)
+        if self._serving:
+            with contextlib.suppress(TimeoutError):
+                self._serving.result(2 * SECONDS_TO_CLOSE)
         else:
             self._listener.close()
 

@@ -10,8 +10,9 @@ from typing import Any
 
 from durax.errors import InputError
 from durax.logging.json_lines import plain
-from durax.report.history import History, NoRun, keys_that_void_scores, read_settings
+from durax.report.history import History, NoRun, read_settings
 from durax.report.series import EVAL_LOSS, LOSS
+from durax.train.config_diff import keys_that_void_scores
 
 logger = logging.getLogger(__name__)
 

@@ -184,11 +184,9 @@ class History:
 
 def read_settings(run_dir: str) -> dict[str, Any]:
     """What config.yml holds, with defaults for keys newer than the run. Empty without the file."""
-    file = storage.path(f"{run_dir}/config.yml")
-    with storage.retryable(f"read {file}"):
-        if not file.exists():
-            return {}
-        content = file.read_bytes()
+    file = f"{run_dir}/config.yml"
+    if (content := storage.read_or_none(file)) is None:
+        return {}
     try:
         values = yaml.safe_load(content)
     except yaml.YAMLError:
@@ -244,11 +242,10 @@ def _find_phases(phase_events: Sequence[Event], last_step: int) -> list[PhaseSta
 
 
 def _why_no_run(run_dir: str) -> InputError:
-    folder = storage.path(run_dir)
-    with storage.retryable(f"read {run_dir}"):
-        if not folder.is_dir():
-            kind = NoRun if folder.exists() else InputError
-            return kind(f"{run_dir} is not a folder. Give {{base_output_directory}}/{{run_name}}.")
-        inside = sorted(str(child) for child in folder.iterdir() if (child / EVENTS_FILE).exists())
+    if not storage.is_folder(run_dir):
+        kind = NoRun if storage.exists(run_dir) else InputError
+        return kind(f"{run_dir} is not a folder. Give {{base_output_directory}}/{{run_name}}.")
+    children = [f"{run_dir}/{name}" for name in storage.names(run_dir)]
+    inside = [child for child in children if storage.stat(f"{child}/{EVENTS_FILE}")]
     hint = f" Did you mean {' or '.join(inside[:5])}?" if inside else ""
     return NoRun(f"{run_dir} holds no run: it has no events and no metrics.{hint}")

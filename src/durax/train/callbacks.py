@@ -16,8 +16,7 @@ from durax.convert.registry.upload import Upload
 from durax.errors import InputError
 from durax.logging.profiler import Profiler
 from durax.logging.progress import Progress
-from durax.logging.tensorboard import TensorBoard
-from durax.logging.wandb import WeightsAndBiases
+from durax.logging.trackers import TensorBoard, WeightsAndBiases
 
 logger = logging.getLogger(__name__)
 

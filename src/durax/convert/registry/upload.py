@@ -33,7 +33,7 @@ from durax.convert.registry.interface import (
     parse_tags,
 )
 from durax.errors import DuraxError, RetryableError
-from durax.logging.background import SECONDS_AFTER_SIGNAL
+from durax.logging.batching import SECONDS_AFTER_SIGNAL
 from durax.parallel import signals
 from durax.redaction import without_passwords
 

@@ -42,11 +42,26 @@ def test_the_standard_logger_gives_each_event_as_one_json_line(tmp_path, caplog)
     assert [json.loads(line)] == read_events(str(tmp_path))
 
 
-def test_a_standard_logger_that_would_show_nothing_says_so(tmp_path, caplog):
-    caplog.set_level(logging.WARNING, "durax")
-    event_log(tmp_path, enable_checkpoint_standard_logger=True).close()
-    (warning,) = caplog.messages
-    assert "logging.basicConfig" in warning
+@pytest.mark.parametrize("has_handlers", [True, False])
+def test_the_standard_logger_shows_however_logging_is_set_up(
+    tmp_path, caplog, capsys, monkeypatch, has_handlers
+):
+    monkeypatch.setattr(logging.getLogger("durax"), "level", logging.WARNING)
+    monkeypatch.setattr(logging.getLogger("durax"), "propagate", has_handlers)
+    events = event_log(tmp_path, enable_checkpoint_standard_logger=True)
+    events.emit("save", 4)
+    events.close()
+    lines = caplog.messages + capsys.readouterr().err.splitlines()
+    assert [json.loads(line) for line in lines] == read_events(str(tmp_path))
+
+
+def test_no_password_reaches_an_event(tmp_path, caplog):
+    events, uri = event_log(tmp_path, enable_checkpoint_standard_logger=True), "mysql://me:{}@db/x"
+    secret = uri.format("hunter2")
+    events.emit("upload_failed", 1, cause=OSError(secret), changes={"key": {"old": [secret]}})
+    events.close()
+    for text in (tmp_path / "events.jsonl").read_text(), caplog.text:
+        assert text.count(uri.format("***")) == 2 and "hunter2" not in text
 
 
 def test_a_file_that_cannot_be_written_warns_once_and_spares_the_other_sinks(tmp_path, caplog):

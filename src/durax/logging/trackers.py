@@ -1,0 +1,185 @@
+"""Sends the metrics to TensorBoard, and to Weights & Biases."""
+
+import abc
+import io
+import math
+import os
+import tempfile
+import time
+import uuid
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from durax import extras, storage
+from durax.callback import Callback, Status, Trainer
+from durax.config import Config
+from durax.logging.batching import BatchQueue
+from durax.logging.json_lines import plain
+
+# A bucket bills for each replaced version of an object, so TensorBoard's files stay small there.
+BUCKET_FILE_BYTES = 1 << 20
+WANDB_START_SECONDS, WANDB_FINISH_SECONDS = 30.0, 60.0
+
+
+class TrackedStep(NamedTuple):
+    step: int
+    time: float
+    metrics: Mapping[str, float]
+    is_evaluation: bool
+
+
+class Tracker(Callback, abc.ABC):
+    """The hooks only queue records, so a tracker that fails or hangs costs the run nothing."""
+
+    def __init__(self, name: str) -> None:
+        self.interval = 0.0  # seconds between two writes
+        self._queue: BatchQueue[TrackedStep] = BatchQueue(
+            f"write to {name}", self.write, interval=lambda: self.interval, retry_on=self.retries
+        )
+
+    @abc.abstractmethod
+    def write(self, records: list[TrackedStep]) -> None:
+        """Runs on the tracker's own thread. After an error it gets the same records again."""
+
+    def retries(self, error: Exception) -> bool:
+        return True
+
+    def on_step_end(self, trainer: Trainer, status: Status) -> None:
+        self._put(status, is_evaluation=False)
+
+    def on_eval_end(self, trainer: Trainer, status: Status) -> None:
+        self._put(status, is_evaluation=True)
+
+    def close(self) -> None:
+        self._queue.close()
+
+    def _put(self, status: Status, is_evaluation: bool) -> None:
+        # A status repeats the last evaluation's results, which belong to that step alone.
+        metrics = {
+            name: value
+            for name, value in status.metrics.items()
+            if name.startswith(("eval/", "perf/eval_")) == is_evaluation
+        }
+        self._queue.put(TrackedStep(status.step, time.time(), metrics, is_evaluation))
+
+
+def tensorboard_folder(config: Config) -> str:
+    return os.path.join(config.run_dir, "tensorboard")
+
+
+class TensorBoard(Tracker):
+    def __init__(self, config: Config) -> None:
+        self._folder = tensorboard_folder(config)
+        self._file: storage.Appender | None = None
+        self._file_bytes = 0
+        self._last_step: float = math.inf  # unknown, as an earlier attempt may have come further
+        super().__init__("TensorBoard")
+
+    def on_fit_end(self, trainer: Trainer, status: Status) -> None:
+        self._queue.flush()
+
+    def close(self) -> None:
+        if self._queue.close() and self._file:
+            self._file.close()
+
+    def write(self, records: list[TrackedStep]) -> None:
+        content = _encode_events(records, self._last_step, with_header=not self._file)
+        # After an error, which may leave half a record, the next try starts another file.
+        file, self._file, self._last_step = self._file or self._new_file(), None, math.inf
+        file.append(content)
+        self._last_step, self.interval = records[-1].step, max(1.0, file.interval)
+        self._file_bytes += len(content)
+        if not file.interval or self._file_bytes < BUCKET_FILE_BYTES:
+            self._file = file
+
+    def _new_file(self) -> storage.Appender:
+        self._file_bytes = 0
+        # TensorBoard reads a folder's files in the order of their names.
+        seconds, nanoseconds = divmod(time.time_ns(), 10**9)
+        return storage.appender(f"{self._folder}/events.out.tfevents.{seconds}.{nanoseconds:09}")
+
+
+def _encode_events(records: list[TrackedStep], last_step: float, with_header: bool) -> bytes:
+    from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+    from tensorboard.summary.writer.record_writer import RecordWriter
+
+    events = [Event(wall_time=time.time(), file_version="brain.Event:2")] if with_header else []
+    for record in records:
+        first_new_step = record.step + 1 if record.is_evaluation and record.step else record.step
+        if first_new_step <= last_step:
+            # After a resume or a rollback, this makes TensorBoard forget the steps from here on.
+            start = SessionLog(status=SessionLog.START)
+            events.append(Event(wall_time=record.time, step=first_new_step, session_log=start))
+        values = [{"tag": name, "simple_value": value} for name, value in record.metrics.items()]
+        events.append(Event(wall_time=record.time, step=record.step, summary={"value": values}))
+        last_step = record.step
+    content = io.BytesIO()
+    writer = RecordWriter(content)
+    for event in events:
+        writer.write(event.SerializeToString())
+    return content.getvalue()
+
+
+_END_OF_RUN = TrackedStep(-1, math.inf, {}, is_evaluation=False)
+
+
+class WeightsAndBiases(Tracker):
+    """A resumed run goes on in the same W&B run."""
+
+    def __init__(self, config: Config) -> None:
+        extras.require("wandb", "wandb", "enable_wandb")
+        self._config = config
+        self._run_id = uuid.uuid4().hex[:16]
+        self._run: Any = None
+        self._reason: str | None = None
+        self._is_closing = False
+        super().__init__("Weights & Biases")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"run_id": self._run_id}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._run_id = state["run_id"]
+
+    def on_fit_end(self, trainer: Trainer, status: Status) -> None:
+        self._reason = status.reason
+
+    def close(self) -> None:
+        self._is_closing = True
+        self._queue.put(_END_OF_RUN)
+        self._queue.close(None if self._reason == "preempted" else WANDB_FINISH_SECONDS)
+
+    def retries(self, error: Exception) -> bool:
+        return not self._is_closing
+
+    def write(self, records: list[TrackedStep]) -> None:
+        for record in records:
+            if record is not _END_OF_RUN:
+                self._log(record)
+            elif self._run:
+                if self._reason == "preempted":
+                    self._run.mark_preempting()
+                self._run.finish(exit_code=int(self._reason in ("error", "preempted")))
+
+    def _log(self, record: TrackedStep) -> None:
+        self._run = self._run or self._start()
+        # W&B keeps the first values of a step, and would warn at each one that a resume repeats.
+        if record.step >= self._run.step:
+            self._run.log(dict(record.metrics), step=record.step)
+
+    def _start(self) -> Any:
+        import wandb
+
+        config = self._config
+        # Without limits, W&B keeps the process from exiting until its server is back.
+        limits = {"init_timeout": WANDB_START_SECONDS, "finish_timeout": WANDB_FINISH_SECONDS}
+        return wandb.init(
+            project=config.run.wandb_project_name,
+            name=config.run.wandb_run_name or config.run.run_name,
+            id=self._run_id,
+            resume="allow",
+            reinit="create_new",  # the program may have a W&B run of its own
+            dir=storage.local_path(config.run_dir) or tempfile.mkdtemp(prefix="durax-wandb-"),
+            config=plain(config.values()),
+            settings=wandb.Settings(console="off", quiet=True, **limits),
+        )
