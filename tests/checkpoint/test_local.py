@@ -103,10 +103,13 @@ def test_a_preemption_saves_locally_first_even_behind_a_stuck_save(start):
 def test_a_durable_save_that_only_the_local_tier_finished_is_due_again(start, monkeypatch):
     monkeypatch.setattr("durax.checkpoint.store.write_share", lambda *_: open("/dev/full/x"))  # noqa: SIM115
     with pytest.raises(RetryableError):
-        start().save(2, ["phase", "local"])
+        start().save(2, ["phase", "best", "local"], {"eval/avg_loss": 1.5})
     job = start()
     assert job.restore().is_local
-    assert job.checkpointer.reasons(2, (False, False), None) == ["local", "phase"]
+    assert job.checkpointer.reasons(2, (False, False), None) == ["local", "phase", "best"]
+    monkeypatch.undo()
+    [info] = job.save(2, ["local"])
+    assert (info.reasons, info.metrics) == (("phase", "best"), {"eval/avg_loss": 1.5})
 
 
 def test_a_full_local_disk_only_warns(start, saved, caplog):

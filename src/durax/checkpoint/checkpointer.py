@@ -25,7 +25,9 @@ from durax.checkpoint.policy import (
     PERMANENT,
     PREEMPTION,
     ROUTINE,
+    SET_PARAMS,
     Policy,
+    Save,
     Timers,
     finite_steps,
     is_rolling,
@@ -65,7 +67,6 @@ class Checkpointer:
         lock: RunLock | None = None,
     ) -> None:
         """`emit` records an event. The rules for saving and keeping hold until `set_policy`."""
-        emit = getattr(emit, "emit", emit)
         settings, run_dir = config.checkpoint, config.run_dir
         self._config, self._emit, self._clock = config, emit, clock
         self._durable = DurableTier(run_dir, Policy(settings, config.evaluation), emit, lock)
@@ -77,7 +78,7 @@ class Checkpointer:
         self._timers = Timers(clock(), clock())
         self._is_open = self._has_saved = False
         # A durable save that is still owed: it was postponed, or only the local tier finished it.
-        self._owed_step, self._owed_reasons = -1, list[str]()
+        self._owed: Save | None = None
 
     def set_policy(self, config: Config) -> None:
         """Take the rules for saving and keeping from the run's final config."""
@@ -100,20 +101,10 @@ class Checkpointer:
 
         return self._durable.start("the restore", read).result()
 
-    def saved_config(self) -> dict[str, Any] | None:
-        return manifest.config if (manifest := self.newest_manifest()) else None
-
-    def known_good(self, before: int) -> list[int]:
-        steps, good = self.rollback_steps(), self._retention.good_step
-        steps = [step for step in steps if good is not None and step <= good and step < before]
-        return hosts.from_leader("good checkpoints", steps)
-
-    def restore_latest(self, template: Any, config: Config | None = None) -> Restored | None:
+    def restore_latest(self, template: Any) -> Restored | None:
         """The newest good checkpoint of either tier. None only for a run that is at its start."""
         self._finish_all()
         started = time.time()
-        if config:
-            self.set_policy(config)
 
         def check(manifest: Manifest) -> None:
             check_arrays_fit(self._config, manifest, template, f"checkpoint {manifest.step}")
@@ -131,13 +122,13 @@ class Checkpointer:
 
         found = self._durable.start("the restore", restore).result()
         self._retention.doubt_after(found.step if found else -1)
-        self._owed_reasons = []
+        self._owed = None
         if found:
             self._timers = Timers(self._clock(), found.manifest.backup_timer_start)
             seconds, fields = time.time() - started, {}
             if found.is_local:
-                self._owed_step, fields = found.step, {"local": True}
-                self._owed_reasons = _durable_reasons(found.manifest.reasons)
+                reasons, fields = _durable_reasons(found.manifest.reasons), {"local": True}
+                self._owed = Save(found.step, reasons, found.manifest.metrics) if reasons else None
             spans = orbax_span("checkpointer", started, seconds)
             spans |= orbax_span("checkpoint_manager", started, seconds)
             self._emit("restore", found.step, **spans, **fields)
@@ -182,7 +173,9 @@ class Checkpointer:
         """
         started = time.time()
         self._open()
-        reasons = self._with_owed_reasons(step, reasons)
+        reasons, metrics = self._with_owed_reasons(step, reasons), metrics or {}
+        if self._owed and self._owed.step == step and SET_PARAMS not in reasons:
+            metrics = {**self._owed.metrics, **metrics}  # a best save ranks only with its score
         local = self._local if {LOCAL, PREEMPTION} & {*reasons} else None
         durable_reasons = _durable_reasons(reasons)
         if not is_last and self._postpone(step, durable_reasons):
@@ -190,13 +183,13 @@ class Checkpointer:
         if not (local or durable_reasons):
             return False
         if durable_reasons:
-            self._owed_reasons, self._has_saved = [], True
+            self._owed, self._has_saved = None, True
             is_timed = is_rolling(durable_reasons) or AUTOSAVE in durable_reasons
             self._timers = self._timers.restarted(self._clock(), is_timed, BACKUP in reasons)
         manifest = Manifest(
             step=step,
             reasons=reasons,
-            metrics={k: float(v) for k, v in (metrics or {}).items() if math.isfinite(v)},
+            metrics={k: float(v) for k, v in metrics.items() if math.isfinite(v)},
             time=self._clock(),
             backup_timer_start=self._timers.backup,
             config=storable(config),
@@ -303,7 +296,9 @@ class Checkpointer:
         return (step, self._durable) if self._durable.saves else None
 
     def _with_owed_reasons(self, step: int, reasons: Sequence[str]) -> list[str]:
-        owed = [r for r in self._owed_reasons if step == self._owed_step or r in ROUTINE]
+        owed = self._owed.reasons if self._owed else []
+        if self._owed and self._owed.step != step:
+            owed = [reason for reason in owed if reason in ROUTINE]
         return list(dict.fromkeys([*reasons, *owed]))
 
     def _postpone(self, step: int, reasons: list[str]) -> bool:
@@ -312,9 +307,9 @@ class Checkpointer:
             return False
         if not hosts.on_leader("the save before", self._durable.is_stuck):
             return False
-        if hosts.index() == 0 and not self._owed_reasons:
+        if hosts.index() == 0 and not self._owed:
             logger.warning("a save is stuck, so those from step %d on wait until it ends", step)
-        self._owed_step, self._owed_reasons = step, reasons
+        self._owed = Save(step, reasons, {})
         return True
 
     def _finish_durable(self) -> None:

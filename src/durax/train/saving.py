@@ -11,7 +11,7 @@ import jax
 
 from durax import background
 from durax.checkpoint import CheckpointInfo
-from durax.checkpoint.policy import BEST, NONFINITE, PHASE
+from durax.checkpoint.policy import BEST, NONFINITE, PHASE, SET_PARAMS
 from durax.errors import DuraxError
 from durax.parallel import hosts
 from durax.train.divergence import Diverged
@@ -55,7 +55,7 @@ class Saver:
         if last and (last != "completion" or self._settings.save_checkpoint_on_completion):
             reasons.append(last)
         if reasons and state.has_untried_weights:
-            reasons.append("set_params")
+            reasons.append(SET_PARAMS)
         return list(dict.fromkeys(reasons))
 
     def _lacks_phase_checkpoint(self) -> bool:
@@ -86,8 +86,9 @@ class Saver:
                 metrics,
                 state.config,
                 before_commit=self._metrics.hurry(),
+                is_last=is_last,
             )
-            if is_durable or reasons != ["local"]:
+            if is_durable:
                 state.record_save()
         self._postponed = []
         if not self._has_written_settings:

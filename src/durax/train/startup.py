@@ -51,7 +51,7 @@ def open_run(
     resources.callback(lock.release)
     events = EventLog(config.run_dir, config.run.run_name, config.logging, hosts.index())
     resources.callback(events.close)
-    checkpointer = Checkpointer(config, events, lock=lock)
+    checkpointer = Checkpointer(config, events.emit, lock=lock)
     resources.callback(checkpointer.close)
 
     def record_failure(error: Exception) -> None:
@@ -82,8 +82,8 @@ def _open_state(
     checkpointer: Checkpointer,
     watchdog: Watchdog,
 ) -> RunState:
-    saved = checkpointer.saved_config() if config.enable_checkpointing else None
-    start = find_start(config, saved)
+    saved = checkpointer.newest_manifest() if config.enable_checkpointing else None
+    start = find_start(config, saved.config if saved else None)
     hosts.on_leader("metrics file", lambda: _check_metrics_file(config))
     kernels = hosts.on_leader(_KERNELS_FILE, lambda: _read_kernels(config.run_dir)) if saved else {}
     config, setups = set_up_phases(start.config, devices, plugins, kernels, watchdog.note)
@@ -94,6 +94,7 @@ def _open_state(
         setups[0].programs.needed()
 
     watchdog.note("loading", "the weights")
+    checkpointer.set_policy(config)
     state = RunState(config, setups, checkpointer, start)
     if not state.checkpoint:
         write_settings(config, setups)

@@ -75,10 +75,10 @@ class RunState:
             self.unwritten_lines: list[dict[str, Any]] = []
             found = None
             if config.enable_checkpointing:
-                found = self._checkpointer.restore_latest(train_step.state_template, config)
+                found = self._checkpointer.restore_latest(train_step.state_template)
             if found:
                 self.arrays, self.step, self.is_saved = found.state, found.step, not found.is_local
-                self._resume(found.progress, self._checkpointer.saved_config() or {})
+                self._resume(found.progress, found.manifest.config)
                 self.checkpoint = found.info
                 if self.is_saved:
                     self.record_commit(found.info)
@@ -260,7 +260,8 @@ class RunState:
     def steps_to_go_back_to(self, wanted: int, before: int) -> list[int]:
         """Those that can be restored with the weights that were last set, oldest first."""
         self._checkpointer.mark_good(wanted)
-        progress, steps = self.progress, self._checkpointer.known_good(before)
+        progress, steps = self.progress, self._checkpointer.rollback_steps()
+        steps = [step for step in steps if step < before]
         # Once there has been a checkpoint early enough, the start may lie weeks behind.
         first = progress.first_checkpoint_step
         if progress.start_step is not None and (first is None or first > wanted):
