@@ -45,10 +45,10 @@ class Run:
         self.checkpointer.close()
         self.events.close()
 
-    def save(self, step, score=None, announce=True):
+    def save(self, step, score=None, announce=True, reason="period"):
         metrics = {} if score is None else {"eval/avg_loss": score}
         state = {"params": {"w": jnp.full(4, step + (score or 0.0))}}
-        self.checkpointer.save(step, state, {}, ["period"], metrics, self.config)
+        self.checkpointer.save(step, state, {}, [reason], metrics, self.config)
         for info in self.checkpointer.wait():
             if announce:
                 self.upload.on_checkpoint(self, Status("training", step, 100, checkpoint=info))

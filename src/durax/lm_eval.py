@@ -12,6 +12,7 @@ import numpy as np
 
 from durax import extras
 from durax.config import Config, load_config
+from durax.convert.hf.tokenizer import special_id
 from durax.eval.evaluator import open_trained
 from durax.eval.requests import Request, encode_pairs, with_start
 from durax.eval.scoring import Scorer
@@ -40,6 +41,7 @@ class DuraxLM(LM):
         if "max_target_length" in overrides:  # it stands for the harness's `max_length`
             self._scorer.context_length = config.execution.max_target_length
         self._tokenizer, self._params = self._scorer.tokenizer, source.load(self._model.template)
+        self._stop_ids = source.stop_ids(config, self._tokenizer)
         self._seeds = np.random.default_rng(config.run.init_weights_seed)
         self._readers: dict[int, Any] = {}  # by capacity, since each compiles its own programs
 
@@ -81,9 +83,10 @@ class DuraxLM(LM):
 
         reader, new, text = self._readers[capacity], [], ""
         vocab_size = min(tokenizer.vocab_size, config.model.vocab_size)
-        for token in sample(self._model, self._params, prompt, config, vocab_size, reader):
-            if token == tokenizer.eos_id:
-                break
+        # Decoded text has no special tokens, so those in `until` are known by their ids.
+        named = (special_id(tokenizer, stop) for stop in options["until"])
+        ends = [*self._stop_ids, *(id_ for id_ in named if id_ is not None)]
+        for token in sample(self._model, self._params, prompt, config, vocab_size, reader, ends):
             new.append(token)
             text = tokenizer.decode(new)
             if stops := [text.index(stop) for stop in options["until"] if stop and stop in text]:

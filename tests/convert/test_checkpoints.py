@@ -89,6 +89,18 @@ def test_an_average_refuses_other_models_and_overwrites_nothing(
     assert [file.read_text() for file in tmp_path.iterdir()] == ["mine"]
 
 
+def test_an_average_needs_one_tokenizer_wherever_it_lies(run, durax_says, tmp_path):
+    copy = shutil.copytree(run, tmp_path / "copy")
+    durax_says("average", run, copy, "--out", tmp_path / "same")
+    file = copy / "tokenizer" / "tokenizer.json"
+    tokenizer = json.loads(file.read_text())
+    vocab = tokenizer["model"]["vocab"]
+    vocab["a"], vocab["b"] = vocab["b"], vocab["a"]
+    file.write_text(json.dumps(tokenizer))
+    error = durax_says("average", run, copy, "--out", tmp_path / "other", code=2)
+    assert "have different tokenizers" in error
+
+
 def test_damaged_weights_leave_no_average(run, durax_says, tmp_path):
     copy = shutil.copytree(run, tmp_path / "copy")
     largest = max((copy / "checkpoints" / "6").rglob("*"), key=lambda file: file.stat().st_size)

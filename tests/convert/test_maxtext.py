@@ -18,7 +18,7 @@ import pytest
 import durax
 from durax import storage
 from durax.config import load_config_from_arguments
-from durax.convert import open_weights
+from durax.convert.sources import open_weights
 from durax.data.batch import Batch
 from durax.model import Model
 from durax.parallel.mesh import create_mesh
@@ -29,7 +29,7 @@ from tests.gcs import gcs_bucket  # noqa: F401
 from tests.helpers import losses, start_job
 
 UPDATES = SAVED_STEP + 1
-IN_THE_PROJECT = ("llama3.1", "qwen2.5", "gemma2")
+IN_THE_PROJECT = ("llama3.1", "qwen2.5", "qwen3-yarn", "gemma2")
 # Where the same model takes other arguments here.
 OURS = {
     "gemma2": "base_num_decoder_layers=4",

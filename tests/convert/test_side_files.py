@@ -11,7 +11,7 @@ import pytest
 import durax
 from durax import storage
 from durax.cli.main import run_command
-from durax.convert.hf import exporting
+from durax.convert.hf import weights
 from tests.convert.hf import reference
 from tests.convert.hf.reference import transformers
 from tests.convert.hf.test_tokenizer import trained_json
@@ -106,18 +106,18 @@ def test_an_export_to_a_bucket_keeps_one_file_of_tensors_at_a_time_on_disk(
     monkeypatch,
     gcs_bucket,  # noqa: F811
 ):
-    on_disk, save_file = [], exporting.save_file
+    on_disk, save_file = [], weights.save_file
 
     def save_and_count(*arguments, **options):
         save_file(*arguments, **options)
         on_disk.append(len(list(tmp_path.rglob("*.safetensors"))))
 
-    monkeypatch.setattr(exporting, "save_file", save_and_count)
-    monkeypatch.setattr(exporting, "MAX_FILE_BYTES", 50_000)
+    monkeypatch.setattr(weights, "save_file", save_and_count)
+    monkeypatch.setattr(weights, "MAX_FILE_BYTES", 50_000)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     out = f"{gcs_bucket}/model"
     assert run_command(["export", f"load_parameters_path={published}", "--out", out]) == 0
     assert len(on_disk) > 2 and set(on_disk) == {1}
-    names = [file.name for file in storage.path(out).iterdir()]
+    names = storage.names(out)
     assert sum(Path(name).suffix == ".safetensors" for name in names) == len(on_disk)
     assert "chat_template.jinja" in names

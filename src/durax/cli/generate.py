@@ -1,5 +1,4 @@
 import argparse
-import itertools
 
 from durax.cli.arguments import parse_with_config
 from durax.config import Config
@@ -32,10 +31,9 @@ def run(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
         # One sequence can't be split by rows, and FSDP would gather every weight for every token.
         config = unsharded(config, tensor=_widest_tensor_axis(config, jax.local_device_count()))
         model = load_model(config, create_mesh(config, jax.devices()))
-    params = weights.load(model.template)
+    stop_ids, params = weights.stop_ids(config, tokenizer), weights.load(model.template)
     with model.context():
-        tokens = sample(model, params, prompt, config, tokenizer.vocab_size)
-        new = list(itertools.takewhile(lambda token: token != tokenizer.eos_id, tokens))
+        new = list(sample(model, params, prompt, config, tokenizer.vocab_size, stop_ids=stop_ids))
 
     # Decoded alone, the continuation could lose its first space.
     continuation = tokenizer.decode(prompt + new)[len(tokenizer.decode(prompt)) :]

@@ -9,7 +9,7 @@ from durax.config.config import absolute
 from durax.config.schema import ARCHITECTURE_KEYS
 from durax.config.settings import Setting
 from durax.config.unused import check_unused
-from durax.convert.hf.architecture import differences
+from durax.convert.architecture import differences
 from durax.data.tokenizer import load_tokenizer
 from durax.errors import ConfigError, DuraxError
 

@@ -13,18 +13,17 @@ from flax.traverse_util import unflatten_dict
 
 from durax import storage
 from durax.checkpoint import store
-from durax.checkpoint.files import files_at
-from durax.checkpoint.integrity import take_inventory
-from durax.checkpoint.loading import load_arrays
-from durax.checkpoint.manifest import MANIFEST, DamageError
+from durax.checkpoint.manifest import MANIFEST, take_inventory
 from durax.checkpoint.reading import SavedCheckpoint, open_checkpoint
 from durax.checkpoint.snapshot import HostArray, describe
-from durax.config import ModelConfig, stored
+from durax.config import ModelConfig, load_config, stored
 from durax.config.config import absolute
-from durax.convert.hf.architecture import differences
+from durax.config.schema import TOKENIZER_KEYS
+from durax.convert.architecture import differences
 from durax.convert.kept_tokenizer import copy_kept_tokenizer
-from durax.convert.sources import tokenizer_beside
-from durax.errors import InputError
+from durax.convert.sources import checkpoint_weights, tokenizer_beside
+from durax.data.tokenizer import load_tokenizer
+from durax.errors import DamageError, InputError
 
 logger = logging.getLogger(__name__)
 
@@ -36,20 +35,20 @@ def average(locations: Sequence[str], out: str) -> None:
     latest = checkpoints[-1]
     for checkpoint in checkpoints:
         _check_same_model(checkpoint, latest)
-    if not storage.is_remote(out) and storage.path(out).is_file():
+        _check_same_tokenizer(checkpoint, latest)
+    if storage.stat(out):
         raise InputError(f"--out {out} is a file. Give a new or an empty folder.")
     storage.make_folder(out)
-    files = files_at(out)
-    with storage.retryable(f"write {out}"):
-        if held := files.sizes(out):
-            raise InputError(f"--out {out} holds {min(held)}. Give a new or an empty folder.")
-        logger.info("Averaging %s", ", ".join(checkpoint.path for checkpoint in checkpoints))
-        try:
+    if held := storage.sizes(out):
+        raise InputError(f"--out {out} holds {min(held)}. Give a new or an empty folder.")
+    logger.info("Averaging %s", ", ".join(checkpoint.path for checkpoint in checkpoints))
+    try:
+        with storage.retryable(f"write {out}"):
             _write(checkpoints, out)
-        except BaseException:
-            for name in files.sizes(out):
-                files.remove(f"{out}/{name}")
-            raise
+    except BaseException:
+        for name in storage.sizes(out):
+            storage.remove(f"{out}/{name}")
+        raise
 
 
 def _shapes(checkpoint: SavedCheckpoint) -> dict[str, tuple[int, ...]]:
@@ -65,13 +64,20 @@ def _check_same_model(checkpoint: SavedCheckpoint, latest: SavedCheckpoint) -> N
         raise InputError(f"{problem}: {keys[0]} is {first[keys[0]]} and {second[keys[0]]}.")
     if unequal := _shapes(checkpoint).items() ^ _shapes(latest).items():
         raise InputError(f"{problem}: they differ in {min(unequal)[0]}.")
-    if first["tokenizer_path"] != second["tokenizer_path"]:
-        logger.warning(
-            "%s had the tokenizer %s. The average takes %s.",
-            checkpoint.path,
-            first["tokenizer_path"],
-            second["tokenizer_path"],
-        )
+
+
+def _check_same_tokenizer(checkpoint: SavedCheckpoint, latest: SavedCheckpoint) -> None:
+    def keys_of(each: SavedCheckpoint) -> dict[str, Any]:
+        settings = checkpoint_weights(each).settings
+        return {key: settings[key] for key in TOKENIZER_KEYS if key in settings}
+
+    def all_tokens(keys: dict[str, Any]) -> str:
+        tokenizer = load_tokenizer(load_config(**keys).data)
+        return tokenizer.decode(range(tokenizer.vocab_size))
+
+    first, second = keys_of(checkpoint), keys_of(latest)
+    if first and second and first != second and all_tokens(first) != all_tokens(second):
+        raise InputError(f"{checkpoint.path} and {latest.path} have different tokenizers.")
 
 
 def _write(checkpoints: list[SavedCheckpoint], out: str) -> None:
@@ -117,8 +123,8 @@ def _mean(checkpoints: list[SavedCheckpoint], name: str, shape: tuple[int, ...])
 
 
 def _read(checkpoint: SavedCheckpoint, name: str, template: jax.ShapeDtypeStruct) -> np.ndarray:
-    # SavedCheckpoint.load would fall back to an older step, and mix two in one average.
     try:
-        return np.asarray(load_arrays(checkpoint.path, checkpoint.manifest, {name: template})[name])
+        arrays = store.load_arrays(checkpoint.path, checkpoint.manifest, {name: template})
     except DamageError as damage:
         raise DamageError(f"{checkpoint.path} is damaged: {damage}.") from None
+    return np.asarray(arrays[name])

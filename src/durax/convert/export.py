@@ -2,21 +2,23 @@
 
 import json
 import logging
-import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
+from flax.traverse_util import flatten_dict
 
 from durax import storage
-from durax.checkpoint.files import files_at
-from durax.config import Config
+from durax.config import Config, ModelConfig
 from durax.config.config import absolute
-from durax.convert.hf import exporting, side_files
-from durax.convert.hf.folder import CONFIG, write_json
-from durax.convert.hf.tokenizer import warn_if_overruled, write_tokenizer
+from durax.convert.hf import files
+from durax.convert.hf.config import write_config
+from durax.convert.hf.files import CONFIG, write_json
+from durax.convert.hf.tokenizer import splits_as_qwen_does, write_tokenizer
+from durax.convert.hf.weights import write_tensors
 from durax.convert.selection import (
     MODEL_PLUGINS,
     find_weights,
@@ -27,7 +29,8 @@ from durax.convert.selection import (
 from durax.convert.sources import Weights, is_users_model
 from durax.data.tokenizer import Tokenizer
 from durax.errors import InputError
-from durax.model import Model
+from durax.model import Model, Params
+from durax.model.embedding import embedding_factor, logit_divisor
 from durax.model.sampling import context_length
 from durax.parallel.mesh import create_mesh
 
@@ -56,25 +59,60 @@ def warn_if_not_exportable(config: Config, has_own_model: bool = False) -> None:
     problem = _OWN_CODE
     if not has_own_model and not any(getattr(config, key) for key in MODEL_PLUGINS):
         try:
-            exporting.describe(config)
+            describe(config)
             return
         except InputError as error:
             problem = str(error)
     logger.warning("`durax export` won't be able to serve this model: %s", problem)
 
 
+def describe(config: Config, tokenizer: Tokenizer | None = None) -> dict[str, Any]:
+    """The export's config.json, or an error that names what no family can express."""
+    return write_config(config, _as_exported(config, tokenizer))[1]
+
+
+def _as_exported(config: Config, tokenizer: Tokenizer | None) -> ModelConfig:
+    """Without what only training uses, and the factors that are folded into the weights."""
+    plain = {"normalize_embedding_logits": False, "mup_base_emb_dim": None, "mtp_num_layers": 0}
+    model = config.model.model_copy(update=plain)
+    is_qwen2 = write_config(config, model)[1]["model_type"] == "qwen2"
+    if is_qwen2 and tokenizer and not splits_as_qwen_does(tokenizer):
+        # AutoTokenizer imposes Qwen's rules on any Qwen2 model's tokenizer. With one more bias,
+        # of zeros, the same model is of another family.
+        return model.model_copy(update={"attention_output_bias": True})
+    return model
+
+
 def export(config: Config, weights: Weights, out: str, dtype: str | None) -> None:
     """`config` has adopted the weights. They pass through the CPU's memory, once."""
     out = absolute(out)
-    # What can be refused is refused before the weights are read.
-    described = exporting.describe(config)[1]
     # Weights that come without a tokenizer leave the key open.
     tokenizer = None if config.is_default("tokenizer_path") else matching_tokenizer(config)
-    published = side_files.read(config.data.tokenizer_path)
-    if tokenizer:
-        warn_if_overruled(described["model_type"], tokenizer)
+    describe(config, tokenizer)
     _earlier_export(out)
-    config, dtype = unsharded(config), dtype or weights.dtype
+    storage.make_folder(out)
+    # On the folder's own disk, so that the finished files are moved, not copied.
+    with (
+        storage.retryable(f"write {out}"),
+        tempfile.TemporaryDirectory(prefix=_DRAFT, dir=storage.local_path(out)) as name,
+    ):
+        draft = Path(name)
+        # This can refuse too, so it comes before the weights are read.
+        ids = _write_tokenizer(draft, config, weights, tokenizer) if tokenizer else {}
+        params = _load(unsharded(config), weights, dtype or weights.dtype)
+        step = weights.checkpoint.info.step if weights.checkpoint else None
+        destination = _Destination(out, draft, step)
+        for file in write_model(draft, config, params, tokenizer, ids):
+            # A bucket gets each at once, so that the temporary folder holds one at most.
+            if not storage.local_path(out):
+                destination.take(file)
+        # Without its config.json, nothing takes a half-written folder for a model.
+        finished = filter(Path.is_file, draft.rglob("*"))
+        for file in sorted(finished, key=lambda file: file.name == CONFIG):
+            destination.take(file)
+
+
+def _load(config: Config, weights: Weights, dtype: str) -> Params:
     model = Model(config, create_mesh(config, jax.local_devices(backend="cpu")[:1]))
     template = jax.tree.map(
         # State such as a router's bias needs its own precision.
@@ -82,51 +120,74 @@ def export(config: Config, weights: Weights, out: str, dtype: str | None) -> Non
         model.template,
         model.layouts,
     )
-    params = weights.load(template)
-
-    storage.make_folder(out)
-    # On the folder's own disk, so that the finished files are moved, not copied.
-    place = None if storage.is_remote(out) else out
-    with (
-        storage.retryable(f"write {out}"),
-        tempfile.TemporaryDirectory(prefix=_DRAFT, dir=place) as name,
-    ):
-        draft = Path(name)
-        folder = _Destination(
-            out, draft, weights.checkpoint.info.step if weights.checkpoint else None
-        )
-        ids = _write_tokenizer(draft, config, tokenizer, described, published) if tokenizer else {}
-        ids = {"bos_token_id": None, "eos_token_id": None} | ids
-        # Each file of tensors leaves for a bucket at once, so that /tmp holds one at most.
-        written = folder.take if storage.is_remote(out) else lambda file: None
-        exporting.write_model(draft, config, params, ids, written)
-        # Without its config.json, nothing takes a half-written folder for a model.
-        files = filter(Path.is_file, draft.rglob("*"))
-        for file in sorted(files, key=lambda file: file.name == CONFIG):
-            folder.take(file)
+    return weights.load(template)
 
 
 def _write_tokenizer(
-    draft: Path,
-    config: Config,
-    tokenizer: Tokenizer,
-    described: Mapping[str, Any],
-    published: side_files.Files,
+    draft: Path, config: Config, weights: Weights, tokenizer: Tokenizer
 ) -> dict[str, Any]:
     """Also writes how to sample. Returns the special ids for config.json."""
+    published = files.read_side_files(config.data.tokenizer_path)
     rows, length = config.model.vocab_size, context_length(config)
     count = write_tokenizer(draft, tokenizer, config.data.add_bos, length, published, rows)
     # A pad_token_id of our own in config.json would freeze that embedding in further training.
     ids = {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id}
     generation: dict[str, Any] = {**ids, "pad_token_id": tokenizer.eos_id}
-    if side_files.is_of_model(published, described):
-        ids |= side_files.special_ids(published)
-        generation |= side_files.generation(published)
+    if files.is_of_model(published, describe(config, tokenizer)):
+        ids |= files.special_ids(published)
+        generation |= files.generation_settings(published)
+    stops = weights.stop_ids(config, tokenizer)
+    generation["eos_token_id"] = stops if len(stops) > 1 else next(iter(stops), None)
     # Rows past the tokenizer's last are padding, which no text could show.
-    suppressed = {*generation.get("suppress_tokens", ()), *range(count, rows)}
+    suppressed = {*generation.get("suppress_tokens", ()), *range(count, rows)} - set(stops)
     generation["suppress_tokens"] = sorted(suppressed) or None
-    write_json(draft / side_files.GENERATION, generation)
+    write_json(draft / files.GENERATION, generation)
     return ids
+
+
+def write_model(
+    folder: Path,
+    config: Config,
+    params: Params,
+    tokenizer: Tokenizer | None,
+    special_ids: Mapping[str, Any],
+) -> Iterator[Path]:
+    """Writes config.json, and then yields each file of tensors as it is finished."""
+    model = _as_exported(config, tokenizer)
+    family, hf = write_config(config, model)
+    if config.model.mtp_num_layers:
+        logger.info("The export leaves out the layers of multi-token prediction")
+    kept = flatten_dict({name: part for name, part in params.items() if name != "mtp"}, sep="/")
+    leaves = {path: np.asarray(leaf) for path, leaf in sorted(kept.items())}
+    leaves |= _with_factors_folded(leaves, config.model, model)
+    dtype = leaves["embedding/tokens"].dtype
+    if model.attention_output_bias != config.model.attention_output_bias:
+        leaves["layers/attention/out/bias"] = np.zeros((model.num_layers, model.emb_dim), dtype)
+    unset = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
+    # transformers 4 reads the type under the first name, and 5 under the second.
+    types = {"torch_dtype": dtype.name, "dtype": dtype.name}
+    write_json(folder / CONFIG, {**hf, **unset, **special_ids, **types})
+    return write_tensors(folder, family, model, leaves)
+
+
+def _with_factors_folded(
+    leaves: Mapping[str, np.ndarray], model: ModelConfig, exported: ModelConfig
+) -> dict[str, np.ndarray]:
+    """No family divides its logits, but the norm before the head can do that."""
+
+    def scaled(path: str, factor: float, offset: float = 0.0) -> dict[str, np.ndarray]:
+        if factor == 1 or path not in leaves:
+            return {}
+        exact = (leaves[path].astype(np.float64) + offset) * factor - offset
+        return {path: exact.astype(leaves[path].dtype)}
+
+    table_factor = embedding_factor(model) / embedding_factor(exported)
+    norm_factor = 1 / logit_divisor(model) / (table_factor if model.logits_via_embedding else 1)
+    return {
+        **scaled("embedding/tokens", table_factor),
+        **scaled("final_norm/scale", norm_factor, float(model.normalization_unit_offset)),
+        **scaled("final_norm/bias", norm_factor),
+    }
 
 
 class _Destination:
@@ -144,51 +205,41 @@ class _Destination:
         self._sizes[name] = file.stat().st_size
         record = {"format_version": FORMAT_VERSION, "step": self._step, "files": self._sizes}
         storage.write_atomically(f"{self._out}/{RECORD}", json.dumps(record, indent=2).encode())
-        if storage.is_remote(self._out):
-            bucket, key = storage.open_bucket(f"{self._out}/{name}")
-            bucket.blob(key).upload_from_filename(str(file), **storage.patiently())
-            file.unlink()
-        else:
-            Path(self._out, name).parent.mkdir(exist_ok=True)
-            shutil.move(file, Path(self._out, name))
+        storage.move_file(file, f"{self._out}/{name}")
 
     def _clear(self) -> None:
         names = _earlier_export(self._out)
         for name in sorted(names, key=lambda name: (name != CONFIG, name == RECORD)):
-            if not name.startswith(_DRAFT):
-                storage.path(f"{self._out}/{name}").unlink()
-            elif name != self._draft.name:
-                shutil.rmtree(Path(self._out, name))
+            storage.remove(f"{self._out}/{name}")
+        for name in storage.names(self._out):
+            if name.startswith(_DRAFT) and name != self._draft.name:
+                storage.remove_folder(f"{self._out}/{name}")
 
 
 def _earlier_export(out: str) -> list[str]:
-    """The names in the folder, after making sure that an export left every one of them."""
-    if not storage.is_remote(out) and Path(out).is_file():
+    """The folder's files outside drafts, after making sure that an export left every one."""
+    if storage.stat(out):
         raise InputError(f"--out {out} is a file. Give a new or an empty folder.")
-    with storage.retryable(f"list {out}"):
-        names = files_at(out).names(out)
-        if side_files.NAMED_TEMPLATES in names:
-            names.remove(side_files.NAMED_TEMPLATES)
-            inner = files_at(out).names(f"{out}/{side_files.NAMED_TEMPLATES}")
-            names += [f"{side_files.NAMED_TEMPLATES}/{name}" for name in inner]
-        written = _recorded_sizes(out) if RECORD in names else {}
-        for name in sorted(names):
-            is_ours = (
-                name == RECORD or name.startswith(_DRAFT) or storage.DRAFT_NAME.fullmatch(name)
+    names = [name for name in storage.names(out) if not name.startswith(_DRAFT)]
+    if files.NAMED_TEMPLATES in names:
+        names.remove(files.NAMED_TEMPLATES)
+        inner = storage.names(f"{out}/{files.NAMED_TEMPLATES}")
+        names += [f"{files.NAMED_TEMPLATES}/{name}" for name in inner]
+    recorded = _recorded_sizes(out) if RECORD in names else {}
+    for name in sorted(names):
+        found = storage.stat(f"{out}/{name}")
+        is_untouched = found is not None and found.size == recorded.get(name)
+        if not (is_untouched or name == RECORD or storage.DRAFT_NAME.fullmatch(name)):
+            raise InputError(
+                f"--out {out} holds {name}, which no export left there. "
+                "Give a new or an empty folder."
             )
-            if not is_ours and (
-                name not in written or written[name] != (storage.path(out) / name).stat().length
-            ):
-                raise InputError(
-                    f"--out {out} holds {name}, which no export left there. "
-                    "Give a new or an empty folder."
-                )
     return names
 
 
 def _recorded_sizes(out: str) -> dict[str, int]:
     try:
-        record = json.loads((storage.path(out) / RECORD).read_bytes())
+        record = json.loads(storage.read(f"{out}/{RECORD}"))
         version, sizes = int(record["format_version"]), dict(record["files"])
     except (KeyError, TypeError, ValueError):
         return {}

@@ -5,7 +5,7 @@ import logging
 from durax import storage
 from durax.checkpoint.files import files_at, names_in
 from durax.config import Config, DataConfig
-from durax.convert.hf import folder, side_files
+from durax.convert.hf.files import TOKENIZER, TOKENIZER_MODEL, read_side_files
 from durax.data.tokenizer import HuggingFaceTokenizer, load_tokenizer
 from durax.errors import DuraxError, RetryableError
 
@@ -22,14 +22,14 @@ def keep_tokenizer(config: Config) -> None:
     tokenizer = load_tokenizer(config.data)
     # Under its usual name, the vocabulary is found from the folder alone.
     is_json = isinstance(tokenizer, HuggingFaceTokenizer)
-    usual = folder.TOKENIZER if is_json else folder.TOKENIZER_MODEL
+    usual = TOKENIZER if is_json else TOKENIZER_MODEL
     files = {name if i else usual: data for i, (name, data) in enumerate(tokenizer.files.items())}
     try:
-        files = side_files.read(config.data.tokenizer_path) | files
+        files = read_side_files(config.data.tokenizer_path) | files
     except RetryableError as error:
         # A host with no network may have the tokenizer in its cache, and nothing else.
         logger.warning("An export may lack the tokenizer's chat template and settings: %s", error)
-        files = (side_files.read(kept) if names_in(kept) else {}) | files
+        files = (read_side_files(kept) if names_in(kept) else {}) | files
     for name, content in files.items():
         storage.write_atomically(f"{kept}/{name}", content)
     with storage.retryable(f"tidy {kept}"):

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from durax.checkpoint.files import names_in
+from durax import storage
 from durax.checkpoint.reading import SavedCheckpoint, find_checkpoints, open_checkpoint
 from durax.config import Config, stored
 from durax.config.config import absolute
@@ -14,13 +14,13 @@ from durax.config.schema import TOKENIZER_KEYS
 from durax.config.settings import DEFAULT
 from durax.convert import registry
 from durax.convert.adoption import adopt, is_same_path, model_settings
-from durax.convert.hf import folder, importing
+from durax.convert.hf import files
+from durax.convert.hf import weights as hf_weights
 from durax.convert.hf.config import read_config
 from durax.convert.kept_tokenizer import kept_tokenizer, stand_in
-from durax.convert.maxtext.loading import MaxTextCheckpoint
-from durax.convert.maxtext.store import find_store
+from durax.convert.maxtext import MaxTextCheckpoint, find_store
 from durax.data import hub
-from durax.data.tokenizer import ByteTokenizer
+from durax.data.tokenizer import ByteTokenizer, Tokenizer
 from durax.errors import InputError
 from durax.model import Params
 
@@ -49,6 +49,13 @@ class Weights:
             config = config.updated({"tokenizer_path": "bytes"}, DEFAULT)
         return adopt(config, self.settings, self.source)
 
+    def stop_ids(self, config: Config, tokenizer: Tokenizer) -> list[int]:
+        """What ends a text: the EOS, and the ids listed beside the weights or the tokenizer."""
+        places = dict.fromkeys([self.source, config.data.tokenizer_path])
+        listed = [id_ for place in places for id_ in files.stop_ids(files.read_side_files(place))]
+        ids = dict.fromkeys([*listed, tokenizer.eos_id])
+        return [id_ for id_ in ids if id_ is not None and 0 <= id_ < config.model.vocab_size]
+
 
 def _names_its_tokenizer(config: Config, checkpoint: SavedCheckpoint) -> bool:
     trained_with, run_dir = checkpoint.config["tokenizer_path"], run_dir_of(checkpoint)
@@ -65,7 +72,7 @@ def open_weights(location: str, config: Config) -> Weights:
     if registry.is_address(location):
         location = registry.download(location, config)
     location = absolute(location)
-    if location.startswith(hub.SCHEME) or folder.CONFIG in names_in(location):
+    if location.startswith(hub.SCHEME) or files.CONFIG in storage.names(location):
         weights = _hugging_face(location)
     elif store := find_store(location):
         weights = maxtext_weights(MaxTextCheckpoint(store, config))
@@ -74,7 +81,7 @@ def open_weights(location: str, config: Config) -> Weights:
     else:
         raise InputError(
             f"there are no weights at {location}. Give a checkpoint, a run folder that holds one, "
-            f"a Hugging Face folder with its {folder.CONFIG}, or hf://org/name."
+            f"a Hugging Face folder with its {files.CONFIG}, or hf://org/name."
         )
     if config.checkpoint.use_ema_weights:
         raise config.error(f"{location} holds no moving average", "use_ema_weights")
@@ -142,13 +149,11 @@ def tokenizer_beside(checkpoint: SavedCheckpoint) -> str | None:
 
 
 def _hugging_face(location: str) -> Weights:
-    with folder.fetched(location, folder.CONFIG, folder.TOKENIZER, folder.TOKENIZER_MODEL) as local:
-        hf = folder.read_json(local / folder.CONFIG)
-        tokenizer = folder.tokenizer_settings(local, location)
+    hf = files.read_json(f"{files.folder_with(location, files.CONFIG)}/{files.CONFIG}")
     family, options = read_config(hf, location)
     return Weights(
         location,
-        options | tokenizer,
-        functools.partial(importing.stored_dtype, location),
-        functools.partial(importing.load_params, location, family),
+        options | files.tokenizer_settings(location),
+        functools.partial(hf_weights.stored_dtype, location),
+        functools.partial(hf_weights.load_params, location, family),
     )

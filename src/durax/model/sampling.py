@@ -1,8 +1,7 @@
 """Continues a sequence of tokens, with a cache where the model has one."""
 
 import functools
-import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -16,8 +15,6 @@ from durax.model.model import Model, Params
 from durax.model.user_model import AnyModel
 from durax.parallel.sharding import shard_count
 
-logger = logging.getLogger(__name__)
-
 # Prompts are read, and caches sized, in pieces of this length, so few programs are ever compiled.
 PIECE = 64
 
@@ -29,29 +26,37 @@ def sample(
     config: Config,
     vocab_size: int,
     reader: "Reader | None" = None,
+    stop_ids: Collection[int] = (),
 ) -> Iterator[int]:
-    """Up to max_new_tokens ids below `vocab_size`. Call it under `model.context()`.
+    """Up to max_new_tokens ids below `vocab_size`, or fewer if one of `stop_ids` comes up.
 
-    Several calls may share a `reader` that has room for each, and so compile once.
+    Call it under `model.context()`. Several calls may share a `reader` that has room for each, and
+    so compile once.
     """
     context = context_length(config)
+    if len(prompt) > context:
+        problem = f"the prompt has {len(prompt)} tokens, and the model's context {context}"
+        raise config.error(f"{problem}. Shorten it, or raise the length", "max_target_length")
     total = len(prompt) + config.sampling.max_new_tokens
     reader = reader or new_reader(model, params, min(total, context))
     reader.restart()
     # Every process draws the same numbers from the same logits.
     random = np.random.default_rng(config.run.init_weights_seed)
-    if len(prompt) > context:
-        logger.warning("The model reads only the prompt's last %d tokens", context)
-    tokens, unread = list(prompt), list(prompt[-context:])
+    # A stop token may be listed only beside the vocabulary, with an id past its last.
+    allowed = np.union1d(np.arange(vocab_size), np.array([*stop_ids], int))
+    tokens, unread = list(prompt), list(prompt)
     while len(tokens) < total:
         if reader.length + len(unread) > context:
             # Past the positions that it was trained on, a model writes nonsense.
             reader.restart()
             unread = tokens[-max(context // 2, 1) :]
-        chances = probabilities(reader.read(unread)[:vocab_size], config.sampling)
-        unread = [int(random.choice(len(chances), p=chances))]
-        tokens += unread
-        yield unread[0]
+        chances = probabilities(reader.read(unread)[allowed], config.sampling)
+        token = int(random.choice(allowed, p=chances))
+        if token in stop_ids:
+            return
+        tokens.append(token)
+        unread = [token]
+        yield token
 
 
 def context_length(config: Config) -> int:

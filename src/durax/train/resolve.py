@@ -23,7 +23,7 @@ from durax.convert.adoption import adopt, cannot_change, is_same_path, names_sta
 from durax.convert.kept_tokenizer import kept_tokenizer, stand_in
 
 if TYPE_CHECKING:
-    from durax.convert.maxtext.loading import MaxTextCheckpoint
+    from durax.convert.maxtext import MaxTextCheckpoint
     from durax.convert.sources import Weights
 
     Source = Weights | MaxTextCheckpoint | SavedCheckpoint | None
@@ -89,8 +89,7 @@ def open_start(config: Config) -> "Source":
     if not (weights_path or state_path):
         return None
     # These load the model's code, which takes seconds.
-    from durax.convert.maxtext.loading import MaxTextCheckpoint
-    from durax.convert.maxtext.store import find_store
+    from durax.convert.maxtext import MaxTextCheckpoint, find_store
     from durax.convert.sources import open_weights
 
     if weights_path:

@@ -10,7 +10,7 @@ from durax.checkpoint.architecture import check_arrays_fit
 from durax.checkpoint.manifest import DamageError
 from durax.checkpoint.reading import SavedCheckpoint
 from durax.config import Config
-from durax.convert.maxtext.loading import MaxTextCheckpoint
+from durax.convert.maxtext import MaxTextCheckpoint
 from durax.convert.sources import Weights, maxtext_weights
 from durax.errors import DuraxError, InputError
 from durax.model import Params

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from durax.config import load_config
-from durax.convert import open_weights
+from durax.convert.export import write_model
+from durax.convert.sources import open_weights
 from durax.model import Model
 from durax.parallel.mesh import create_mesh
 
@@ -180,11 +181,17 @@ def their_logits(model, tokens=TOKENS):
 
 def load_in_durax(location, devices=1, **settings):
     """The config, the model and its parameters."""
-    config = load_config(dtype="float32", matmul_precision="highest", **settings)
+    exact = {"dtype": "float32", "matmul_precision": "highest"}
+    config = load_config(load_parameters_path=location, **exact, **settings)
     weights = open_weights(str(location), config)
     config = weights.adopt(config)
     model = Model(config, create_mesh(config, jax.devices()[:devices]))
     return config, model, weights.load(model.template)
+
+
+def export(config, params, folder):
+    """Parameters that are in no checkpoint."""
+    list(write_model(folder, config, params, None, {}))
 
 
 def our_logits(model, params, tokens=TOKENS):

@@ -88,6 +88,7 @@ def test_a_checkpoint_brings_its_model_and_its_evaluation_data(run, durax_says, 
 
 
 def test_the_config_of_a_moved_run_from_other_hardware(run, durax_says, tmp_path, caplog):
+    caplog.set_level("INFO")
     moved = shutil.copytree(run.folder, tmp_path / "moved")
     shutil.rmtree(moved / "checkpoints" / "4")
     output = durax_says("eval", moved / "config.yml", "ici_data_parallelism=64")
@@ -177,7 +178,7 @@ def test_an_export_to_cloud_storage(run, durax_says, tmp_path, gcs_bucket):  # n
         durax_says("export", run.config_file, "--out", out)
     durax_says("export", f"load_parameters_path={out}", "--out", tmp_path)
     for name in ("model.safetensors", "tokenizer.json"):
-        assert (tmp_path / name).read_bytes() == storage.path(f"{out}/{name}").read_bytes()
+        assert (tmp_path / name).read_bytes() == storage.read(f"{out}/{name}")
 
 
 @pytest.mark.parametrize("command", [["eval"], ["generate"], ["export", "--out=unused"]])

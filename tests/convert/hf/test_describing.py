@@ -4,8 +4,8 @@ import random
 from durax.config import load_config
 from durax.config.loading import preset_names
 from durax.config.schema import ARCHITECTURE_KEYS
+from durax.convert.export import describe
 from durax.convert.hf.config import read_config
-from durax.convert.hf.exporting import describe
 from durax.errors import ConfigError
 
 
@@ -19,7 +19,7 @@ def test_any_mix_of_the_presets_options_is_exported_or_refused_by_name():
         keys = [key for key in ARCHITECTURE_KEYS if getattr(base, key) != getattr(other, key)]
         changes = {key: getattr(other, key) for key in draw.sample(keys, min(len(keys), 3))}
         try:
-            described = describe(base.replace(**changes))[1]
+            described = describe(base.replace(**changes))
         except ConfigError as error:
             outcomes["no family" if "The nearest is" in str(error) else "no model"] += 1
         else:

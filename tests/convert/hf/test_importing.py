@@ -1,5 +1,4 @@
 import json
-import os
 import shutil
 import tempfile
 
@@ -10,8 +9,9 @@ from safetensors.numpy import load_file, save_file
 
 from durax import storage
 from durax.config import load_config
-from durax.convert import open_weights
-from durax.convert.hf import exporting
+from durax.convert.export import describe
+from durax.convert.hf import weights
+from durax.convert.sources import open_weights
 from durax.errors import ConfigError, InputError
 from tests.convert.hf import reference
 from tests.convert.hf.reference import load_in_durax, torch, transformers
@@ -48,7 +48,7 @@ def params_of(location, **settings):
 
 
 def model_of(folder, **settings):
-    config = load_config(**settings)
+    config = load_config(load_parameters_path=folder, **settings)
     return open_weights(str(folder), config).adopt(config).model
 
 
@@ -65,7 +65,7 @@ def test_sharded_files_are_read_into_the_mesh(case, mesh, tmp_path):
     model.save_pretrained(tmp_path / "pieces", max_shard_size="40KB")
     assert len(list((tmp_path / "pieces").glob("*.safetensors"))) > 2
     pieces = tmp_path / "pieces"
-    _, ours, params = load_in_durax(pieces, devices=8, load_parameters_path=pieces, **mesh)
+    _, ours, params = load_in_durax(pieces, devices=8, **mesh)
     up = params["layers"]["mlp"]["up"]["kernel"]
     assert up.sharding == ours.template["layers"]["mlp"]["up"]["kernel"].sharding
     assert up.addressable_shards[0].data.size == up.size // 8
@@ -73,9 +73,9 @@ def test_sharded_files_are_read_into_the_mesh(case, mesh, tmp_path):
 
 
 def test_a_large_export_is_split_into_files_that_both_sides_read(original, tmp_path, monkeypatch):
-    monkeypatch.setattr(exporting, "MAX_FILE_BYTES", 40_000)
+    monkeypatch.setattr(weights, "MAX_FILE_BYTES", 40_000)
     config, _, params = load_in_durax(original)
-    exporting.write_model(tmp_path, config, params, {})
+    reference.export(config, params, tmp_path)
     assert len(list(tmp_path.glob("model-0000?-of-0000?.safetensors"))) > 2
     np.testing.assert_equal(params_of(tmp_path), jax.device_get(params))
     before, after = (reference.load_in_transformers(f).state_dict() for f in (original, tmp_path))
@@ -95,18 +95,11 @@ def test_the_type_is_that_of_the_tensors_whatever_the_config_states(folder):
     assert open_weights(str(folder), load_config()).dtype == "float32"
 
 
-def test_a_folder_on_cloud_storage_is_read_in_place(original, gcs_bucket, monkeypatch):  # noqa: F811
-    for file in original.iterdir():
-        storage.write_atomically(f"{gcs_bucket}/llama/{file.name}", file.read_bytes())
-    copied, cleanup = set(), tempfile.TemporaryDirectory.cleanup
-
-    def look_and_clean_up(scratch):
-        copied.update(os.listdir(scratch.name))
-        cleanup(scratch)
-
-    monkeypatch.setattr(tempfile.TemporaryDirectory, "cleanup", look_and_clean_up)
-    np.testing.assert_equal(params_of(f"{gcs_bucket}/llama"), params_of(original))
-    assert "config.json" in copied and "model.safetensors" not in copied
+def test_a_folder_on_cloud_storage_is_read_in_place(original, gcs_bucket, monkeypatch, tmp_path):  # noqa: F811
+    storage.copy(original, f"{gcs_bucket}/llama")
+    expected = params_of(original)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
+    np.testing.assert_equal(params_of(f"{gcs_bucket}/llama"), expected)
 
 
 def test_the_transformers_4_layout_of_llama(original, folder):
@@ -243,12 +236,12 @@ def test_a_place_without_weights(location, message):
         {"vocab_size": 300},
         {"rope_max_timescale": 10000},
         {"use_qk_norm": True},
-        {"sliding_window_size": 4},
+        {"sliding_window_size": 4, "attention_type": "local_sliding"},
         {"global_parameter_scale": 2},
     ],
 )
 def test_a_key_that_contradicts_the_weights_is_an_error(setting, original):
-    [key] = setting
+    key = next(iter(setting))
     with pytest.raises(ConfigError, match=f"^{key}=.*llama.* has {key}="):
         model_of(original, **setting)
 
@@ -262,4 +255,4 @@ def test_keys_that_agree_or_only_steer_training_are_accepted(original):
 def test_a_model_that_no_family_has_is_refused_with_its_keys():
     config = load_config(vocab_size=258, final_logits_soft_cap=5)
     with pytest.raises(ConfigError, match=r"final_logits_soft_cap=5.*nearest is Llama"):
-        exporting.describe(config)
+        describe(config)

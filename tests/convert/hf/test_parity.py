@@ -4,7 +4,6 @@ import pytest
 from safetensors.numpy import load_file
 
 from durax.config import load_config
-from durax.convert.hf import exporting
 from durax.model import Model
 from durax.parallel.mesh import create_mesh
 from tests.convert.hf import reference
@@ -14,15 +13,14 @@ from tests.model.architectures import LATENT_ATTENTION
 
 
 @pytest.mark.parametrize("case", reference.CASES)
-def test_each_family_matches_transformers_in_both_directions(case, tmp_path):
+def test_each_family_matches_transformers_in_both_directions(case, durax_says, tmp_path):
     source, out = tmp_path / "source", tmp_path / "out"
     theirs = reference.save_tiny(case, source)
-    config, model, params = reference.load_in_durax(source)
+    _, model, params = reference.load_in_durax(source)
     ours = our_logits(model, params)
     assert_same_logits(ours, their_logits(theirs))
 
-    out.mkdir()
-    exporting.write_model(out, config, params, {})
+    durax_says("export", f"load_parameters_path={source}", "--out", out)
     exported = reference.load_in_transformers(out)
     assert type(exported) is type(theirs)
     assert_same_logits(ours, their_logits(exported))
@@ -55,7 +53,7 @@ def test_models_that_began_here_compute_the_same_in_transformers(settings, tmp_p
     random = np.random.default_rng(0)
     params = jax.tree.map(lambda x: random.normal(0, 0.3, x.shape).astype(x.dtype), model.template)
     params["final_norm"]["scale"] += 2
-    exporting.write_model(tmp_path, config, params, {})
+    reference.export(config, params, tmp_path)
     exported = reference.load_in_transformers(tmp_path)
     assert_same_logits(our_logits(model, params), their_logits(exported))
     is_tied = exported.lm_head.weight is exported.get_input_embeddings().weight

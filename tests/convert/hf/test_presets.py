@@ -2,7 +2,7 @@ import pytest
 
 from durax.config import load_config
 from durax.config.loading import preset_names
-from durax.convert.hf.exporting import describe
+from durax.convert.export import describe
 from durax.model.flops import count_parameters
 
 # The parameters of the model that each preset's first line names. A tied head counts once,
@@ -87,7 +87,7 @@ def test_a_preset_has_its_published_size_and_exports_as_its_own_family(name):
     config = load_config(model_name=name)
     assert count_parameters(config.model) == PUBLISHED[name.removesuffix("-base")]
     types = (model_type for start, model_type in MODEL_TYPES.items() if name.startswith(start))
-    assert describe(config)[1]["model_type"] == next(types, name.partition("-")[0])
+    assert describe(config)["model_type"] == next(types, name.partition("-")[0])
 
 
 @pytest.mark.long
@@ -95,7 +95,7 @@ def test_a_preset_has_its_published_size_and_exports_as_its_own_family(name):
 def test_transformers_builds_a_model_of_that_size_from_the_presets_export(name):
     from tests.convert.hf.reference import torch, transformers
 
-    settings = describe(load_config(model_name=name))[1]
+    settings = describe(load_config(model_name=name))
     config = transformers.AutoConfig.for_model(**settings, pad_token_id=None)
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config)

@@ -8,9 +8,9 @@ import pytest
 
 from durax.cli.main import run_command
 from durax.config import load_config
-from durax.convert import open_weights
-from durax.convert.hf.architecture import differences
-from durax.convert.hf.stored import stored_tensors
+from durax.convert.architecture import differences
+from durax.convert.hf.stored_tensors import stored_tensors
+from durax.convert.sources import open_weights
 from tests.convert.hf import reference
 from tests.convert.hf.reference import torch, transformers
 from tests.helpers import TINY

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from durax.config import load_config
-from durax.convert import open_weights
+from durax.convert.sources import open_weights
 from durax.errors import InputError
 from tests.convert.hf import reference
 from tests.convert.hf.reference import torch

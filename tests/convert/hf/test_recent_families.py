@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 from durax.config import load_config
-from durax.convert.hf import exporting
 from durax.data.batch import Batch
 from durax.model import Model, sampling
 from durax.parallel.mesh import create_mesh
@@ -83,7 +82,7 @@ def test_multi_token_prediction_is_that_of_transformers_own_layer(tmp_path):
 
     def exported(name, params):
         (tmp_path / name).mkdir()
-        exporting.write_model(tmp_path / name, config, params, {})
+        reference.export(config, params, tmp_path / name)
         return reference.load_in_transformers(tmp_path / name)
 
     theirs, total = exported("main", params), 0.0

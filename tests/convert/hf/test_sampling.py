@@ -1,10 +1,12 @@
 import itertools
+import types
 
 import numpy as np
 import pytest
+import tokenizers
 
 from durax.config import load_config
-from durax.errors import DuraxError
+from durax.errors import ConfigError, DuraxError
 from durax.model import sampling
 from tests.convert.hf import reference
 from tests.convert.hf.reference import torch, transformers
@@ -49,6 +51,57 @@ def test_greedy_tokens_are_those_of_transformers_within_the_context_and_past_it(
             start = len(tokens) - 8
         tokens.append(int(reference.their_logits(theirs, [tokens[start:]])[0, -1, :100].argmax()))
     assert ours == tokens[5:]
+    with pytest.raises(ConfigError, match="has 17 tokens, and the model's context 16"):
+        next(sampling.sample(model, params, tokens[:17], config, vocab_size=100))
+
+
+WORDS = ["<s>", "</s>", "<turn>", "<unk>", "the", "otter", "found", "pebbles"]
+
+
+def save_reciter(folder, stop_ids, after_otter=2):
+    """A model that goes on from `the` with `otter <turn> found pebbles </s>`."""
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({word: id_ for id_, word in enumerate(WORDS)}, "<unk>")
+    )
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer.add_special_tokens(WORDS[:4])
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(
+        vocab_size=9, num_hidden_layers=1, max_position_embeddings=32, eos_token_id=1, **sizes
+    )
+    model = transformers.LlamaForCausalLM(config).requires_grad_(False)
+    for name, weight in model.named_parameters():
+        weight.fill_("norm" in name)
+    for place, (token, following) in enumerate(itertools.pairwise([4, 5, after_otter, 6, 7, 1])):
+        model.model.embed_tokens.weight[token, place] = model.lm_head.weight[following, place] = 1
+    model.generation_config.eos_token_id = stop_ids
+    model.save_pretrained(folder)
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+
+@pytest.mark.parametrize(
+    ("stop_ids", "after_otter", "text"),
+    [
+        ([1], 2, "the otter found pebbles\n"),
+        ([1, 2], 2, "the otter\n"),
+        ([1, 8], 8, "the otter\n"),  # past the tokenizer's last id
+    ],
+)
+def test_a_text_ends_at_any_stop_id(stop_ids, after_otter, text, durax_says, tmp_path):
+    save_reciter(tmp_path / "model", stop_ids, after_otter)
+    durax_says("export", f"load_parameters_path={tmp_path}/model", "--out", tmp_path / "export")
+    for name in ("model", "export"):
+        asked = f"load_parameters_path={tmp_path / name}", "prompt=the", "temperature=0"
+        assert durax_says("generate", *asked, "jax_cache_dir=") == text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("stop_ids", "until"), [([1, 2], ["\n"]), ([1], ["<turn>"])])
+def test_the_harness_stops_at_special_tokens_too(stop_ids, until, tmp_path):
+    harness = pytest.importorskip("durax.lm_eval")
+    save_reciter(tmp_path, stop_ids)
+    request = types.SimpleNamespace(args=("the", {"until": until, "max_gen_toks": 8}))
+    assert harness.DuraxLM(tmp_path, jax_cache_dir="").generate_until([request]) == ["otter"]
 
 
 @pytest.mark.parametrize(

@@ -12,15 +12,17 @@ import tokenizers
 
 from durax.config import load_config
 from durax.convert.hf.families import FAMILIES
-from durax.convert.hf.folder import tokenizer_settings
-from durax.convert.hf.tokenizer import warn_if_overruled, write_tokenizer
+from durax.convert.hf.files import tokenizer_settings
+from durax.convert.hf.tokenizer import write_tokenizer
 from durax.data import hub
 from durax.data.tokenizer import load_tokenizer
+from durax.errors import InputError
 
 transformers = pytest.importorskip("transformers")
 
 LINES = inspect.getsource(argparse).splitlines()
 TEXTS = ["\n".join(LINES[200:500]), "Hello , it 's me", "  naïve 東京 🙂\r\n\0 1234567 ", "a", ""]
+TEXTS += ["cafe\u0301 in 2024"]
 
 
 def byte_tokenizer(folder):
@@ -79,15 +81,14 @@ KINDS = {
 
 def exported(tokenizer, folder, add_bos=True):
     folder.mkdir(exist_ok=True)
-    write_tokenizer(folder, tokenizer, add_bos, max_length=100_000)
+    write_tokenizer(folder, tokenizer, add_bos, 100_000, {}, tokenizer.vocab_size)
     return transformers.AutoTokenizer.from_pretrained(folder)
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_an_exported_tokenizer_gives_the_same_ids(kind, tmp_path, caplog):
+def test_an_exported_tokenizer_gives_the_same_ids(kind, tmp_path):
     ours = load_tokenizer(load_config(tokenizer_path=KINDS[kind](tmp_path)).data)
     theirs = exported(ours, tmp_path / "out")
-    assert "otherwise" not in caplog.text
     assert len(theirs) == ours.vocab_size
     assert (theirs.bos_token_id, theirs.eos_token_id) == (ours.bos_id, ours.eos_id)
     back = load_tokenizer(load_config(tokenizer_path=tmp_path / "out").data)
@@ -105,23 +106,55 @@ def test_an_exported_tokenizer_gives_the_same_ids(kind, tmp_path, caplog):
 def test_add_bos_travels_with_the_tokenizer(add_bos, tmp_path):
     theirs = exported(load_tokenizer(load_config().data), tmp_path, add_bos)
     assert theirs("hi").input_ids == [256] * add_bos + [104, 105]
-    assert tokenizer_settings(tmp_path, "there")["add_bos"] == add_bos
+    assert tokenizer_settings(str(tmp_path))["add_bos"] == add_bos
 
 
-@pytest.mark.parametrize("model_type", FAMILIES)
-def test_no_family_swaps_in_its_own_tokenizer(model_type, tmp_path):
+@pytest.mark.parametrize("model_type", sorted(FAMILIES.keys() - {"qwen2"}))
+def test_no_other_family_swaps_in_its_own_tokenizer(model_type, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
-    theirs = exported(load_tokenizer(load_config().data), tmp_path)
-    text = "café 12"
-    assert (len(theirs), theirs(text).input_ids) == (258, [256, *text.encode()])
+    ours = load_tokenizer(load_config(tokenizer_path=trained_json(tmp_path)).data)
+    theirs = exported(ours, tmp_path)
+    assert len(theirs) == 400
+    assert theirs(TEXTS).input_ids == [[ours.bos_id, *ours.encode(text)] for text in TEXTS]
 
 
-def test_a_qwen2_export_warns_that_its_text_may_be_split_otherwise(caplog):
-    tokenizer = load_tokenizer(load_config().data)
-    warn_if_overruled("qwen3", tokenizer)
-    assert not caplog.text
-    warn_if_overruled("qwen2", tokenizer)
-    assert "PreTrainedTokenizerFast" in caplog.text
+def qwens_rules(folder):
+    model = json.loads((trained_json(folder) / "tokenizer.json").read_text())["model"]
+    merges = [tuple(pair) for pair in model["merges"]]
+    special = dict.fromkeys(("eos_token", "unk_token", "pad_token"), "</s>")
+    transformers.Qwen2Tokenizer(model["vocab"], merges, **special).save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("make", "sizes", "model_type"),
+    [
+        (qwens_rules, {}, "qwen2"),
+        (byte_tokenizer, {"use_sliding_window": False}, "llama"),
+        (trained_json, {}, "smollm3"),  # which has biases and local layers too
+    ],
+)
+def test_a_qwen2_model_keeps_the_tokenizer_that_it_had(
+    make, sizes, model_type, durax_says, tmp_path
+):
+    from tests.convert.hf import reference
+
+    model = reference.save_tiny("qwen2", tmp_path / "model", vocab_size=400, **sizes)
+    path, out = make(tmp_path), tmp_path / "out"
+    asked = f"load_parameters_path={tmp_path}/model", f"tokenizer_path={path}", "add_bos=false"
+    durax_says("export", *asked, "--out", out)
+    ours = load_tokenizer(load_config(tokenizer_path=path).data)
+    theirs = transformers.AutoTokenizer.from_pretrained(out)
+    assert theirs(TEXTS).input_ids == [ours.encode(text) for text in TEXTS]
+    again = reference.load_in_transformers(out)
+    assert again.config.model_type == model_type
+    reference.assert_same_logits(reference.their_logits(again), reference.their_logits(model))
+
+
+def test_a_tokenizer_that_would_give_other_ids_is_refused(tmp_path):
+    by_words = pieces(model_type="word", hard_vocab_limit=False)(tmp_path)
+    with pytest.raises(InputError, match="would give other ids than it did in training"):
+        exported(load_tokenizer(load_config(tokenizer_path=by_words).data), tmp_path / "out")
 
 
 @pytest.mark.slow

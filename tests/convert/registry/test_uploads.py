@@ -92,6 +92,13 @@ def test_a_restart_uploads_what_was_missed_and_nothing_twice(kind, tmp_path):
         assert resumed.uploaded_steps() == [1, 2]
 
 
+def test_an_autosave_is_not_uploaded(mlflow_database, tmp_path):
+    with Run(tmp_path, registry="mlflow", **EVERY) as run:
+        run.save(1, reason="autosave")
+        run.save(2)
+    assert run.uploaded_steps() == [2]
+
+
 def test_version_tags_go_on_from_the_registrys_highest(kind, tmp_path):
     shared = {"registry": kind, "registry_model_name": "model", **EVERY}
     with Run(tmp_path, run_name="a", registry_tag_versioning=True, **shared) as first:

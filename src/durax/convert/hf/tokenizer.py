@@ -1,15 +1,16 @@
 """Any of our tokenizers as the tokenizer.json that AutoTokenizer loads."""
 
-import logging
-from collections.abc import Mapping
+import json
+import tempfile
 from pathlib import Path
 from typing import Any
 
 import tokenizers
-from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import decoders, models, pre_tokenizers, processors
 
-from durax.convert.hf import side_files
-from durax.convert.hf.folder import TOKENIZER, write_json
+from durax import extras
+from durax.convert.hf import files
+from durax.convert.hf.files import TOKENIZER, TOKENIZER_MODEL, Files, write_json
 from durax.data import tiktoken_families
 from durax.data.tokenizer import (
     HuggingFaceTokenizer,
@@ -17,8 +18,7 @@ from durax.data.tokenizer import (
     TiktokenTokenizer,
     Tokenizer,
 )
-
-logger = logging.getLogger(__name__)
+from durax.errors import InputError
 
 # These choose a class, or would overrule what tokenizer.json says. All other settings pass on.
 _DROPPED_SETTINGS = """
@@ -26,7 +26,12 @@ _DROPPED_SETTINGS = """
     add_eos_token add_prefix_space legacy from_slow is_local local_files_only name_or_path
     vocab_file merges_file tokenizer_file special_tokens_map_file sp_model_kwargs extra_ids
 """.split()
-_SAMPLE = " Two  spaces,\ta tab:\n\n    it's 12345.6 naïve café — 東京 🙂 don't "
+_SAMPLE = " Two  spaces,\ta tab:\n\n    it's 12345.6 naïve cafe\u0301 — 東京 🙂 don't "
+# How transformers' Qwen2Tokenizer splits words, whatever tokenizer.json says.
+_QWEN_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 
 def write_tokenizer(
@@ -34,15 +39,18 @@ def write_tokenizer(
     tokenizer: Tokenizer,
     add_bos: bool,
     max_length: int,
-    published: side_files.Files | None = None,
-    vocab_size: int = 0,
+    published: Files,
+    vocab_size: int,
 ) -> int:
     """Returns how many ids it has. `published` may name more tokens, up to `vocab_size`."""
-    published = {**tokenizer.files, **(published or {})}
+    published = {**tokenizer.files, **published}
     converted = _convert(tokenizer)
     _add_published_tokens(converted, published, vocab_size)
     if converted.encode(_SAMPLE, add_special_tokens=False).ids != tokenizer.encode(_SAMPLE):
-        logger.warning("The exported tokenizer splits some text otherwise than the original does")
+        raise InputError(
+            "as a tokenizer.json, this tokenizer would give other ids than it did in training. "
+            "Set tokenizer_path to a tokenizer.json that gives the same."
+        )
     ids = {"bos_token": tokenizer.bos_id, "eos_token": tokenizer.eos_id}
     special = {role: converted.id_to_token(id_) for role, id_ in ids.items() if id_ is not None}
     converted.add_special_tokens(list(special.values()))
@@ -55,7 +63,7 @@ def write_tokenizer(
         )
     converted.save(str(folder / TOKENIZER))
 
-    for name, content in side_files.templates(published).items():
+    for name, content in files.chat_templates(published).items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_bytes(content)
     settings = {
@@ -69,19 +77,19 @@ def write_tokenizer(
         **special,
     }
     # The published limit holds for as long as the model keeps its published context.
-    if "model_max_length" not in settings or side_files.context_length(published) != max_length:
+    if "model_max_length" not in settings or files.published_context(published) != max_length:
         settings["model_max_length"] = max_length
-    write_json(folder / side_files.TOKENIZER_SETTINGS, settings)
+    write_json(folder / files.TOKENIZER_SETTINGS, settings)
     return max(tokenizer.vocab_size, converted.get_vocab_size())
 
 
 def _add_published_tokens(
-    converted: tokenizers.Tokenizer, files: side_files.Files, vocab_size: int
+    converted: tokenizers.Tokenizer, published: Files, vocab_size: int
 ) -> None:
     """Some models list their chat tokens only beside the vocabulary."""
-    listed = side_files.settings(files, side_files.ADDED_TOKENS).items()
+    listed = files.parsed(published, files.ADDED_TOKENS).items()
     tokens = {id_: {"content": text} for text, id_ in listed}
-    described = side_files.settings(files, side_files.TOKENIZER_SETTINGS)
+    described = files.parsed(published, files.TOKENIZER_SETTINGS)
     tokens |= {int(id_): t for id_, t in (described.get("added_tokens_decoder") or {}).items()}
     for id_, token in sorted(tokens.items()):
         if id_ == converted.get_vocab_size() < vocab_size:
@@ -89,13 +97,13 @@ def _add_published_tokens(
             converted.add_tokens([tokenizers.AddedToken(**options)])
 
 
-def _published_settings(files: side_files.Files, converted: tokenizers.Tokenizer) -> dict[str, Any]:
+def _published_settings(published: Files, converted: tokenizers.Tokenizer) -> dict[str, Any]:
     def spelling(token: Any) -> Any:
         return token["content"] if isinstance(token, dict) else token
 
     kept = {}
-    for name in (side_files.SPECIAL_TOKENS, side_files.TOKENIZER_SETTINGS):
-        for key, value in side_files.settings(files, name).items():
+    for name in (files.SPECIAL_TOKENS, files.TOKENIZER_SETTINGS):
+        for key, value in files.parsed(published, name).items():
             if key in _DROPPED_SETTINGS or value is None:
                 continue
             if key.endswith("_special_tokens") and isinstance(value, list):
@@ -105,14 +113,32 @@ def _published_settings(files: side_files.Files, converted: tokenizers.Tokenizer
     return kept
 
 
-def warn_if_overruled(model_type: str, tokenizer: Tokenizer) -> None:
-    """transformers lets the model's type, not its files, choose a Qwen2 model's tokenizer."""
-    is_qwens = b"Qwen2Tokenizer" in tokenizer.files.get(side_files.TOKENIZER_SETTINGS, b"")
-    if model_type == "qwen2" and not is_qwens:
-        logger.warning(
-            "For a Qwen2 model, AutoTokenizer splits text as Qwen's tokenizer does. "
-            "If yours is another, load it with PreTrainedTokenizerFast.from_pretrained."
-        )
+def splits_as_qwen_does(tokenizer: Tokenizer) -> bool:
+    if not isinstance(tokenizer, HuggingFaceTokenizer):
+        return False
+    match json.loads(tokenizer.backend.to_str()):
+        case {
+            "normalizer": {"type": "NFC"},
+            "pre_tokenizer": {
+                "pretokenizers": [
+                    {"pattern": {"Regex": words}, "behavior": "Isolated", "invert": False},
+                    {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False},
+                ]
+            },
+            "model": {"type": "BPE", "ignore_merges": False},
+        }:
+            return bool(words == _QWEN_WORDS)
+    return False
+
+
+def special_id(tokenizer: Tokenizer, spelling: str) -> int | None:
+    """The id of the token that is spelled so, if decoded text leaves that token out."""
+    id_ = None
+    if isinstance(tokenizer, HuggingFaceTokenizer):
+        id_ = tokenizer.backend.token_to_id(spelling)
+    elif isinstance(tokenizer, SentencePieceTokenizer):
+        id_ = tokenizer.backend.piece_to_id(spelling)
+    return None if id_ is None or tokenizer.decode([id_]) else id_
 
 
 def _convert(tokenizer: Tokenizer) -> tokenizers.Tokenizer:
@@ -120,85 +146,44 @@ def _convert(tokenizer: Tokenizer) -> tokenizers.Tokenizer:
         case HuggingFaceTokenizer():
             return tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
         case SentencePieceTokenizer():
-            return _from_sentencepiece(tokenizer.backend.serialized_model_proto())
-        case TiktokenTokenizer(ranks=ranks):
-            return _from_ranks(ranks, tokenizer, tiktoken_families.family(len(ranks)).pattern)
+            return _from_sentencepiece(tokenizer)
+        case TiktokenTokenizer():
+            return _from_tiktoken(tokenizer)
         case _:
-            return _from_ranks({bytes([byte]): byte for byte in range(256)}, tokenizer, None)
+            return _from_bytes()
 
 
-def _from_ranks(
-    ranks: Mapping[bytes, int], tokenizer: Tokenizer, word_pattern: str | None
-) -> tokenizers.Tokenizer:
-    # ByteLevel spells a visible byte as itself, and the others as the characters from 256 on.
-    alphabet = sorted(map(ord, pre_tokenizers.ByteLevel.alphabet()))
-    hidden = sorted(set(range(256)) - set(alphabet))
-    spelling = dict(zip(hidden, alphabet[-len(hidden) :], strict=True))
-    vocab = {token.decode("latin-1").translate(spelling): rank for token, rank in ranks.items()}
+def _from_sentencepiece(tokenizer: SentencePieceTokenizer) -> tokenizers.Tokenizer:
+    extras.require("transformers", "hf", "Exporting a SentencePiece tokenizer")
+    from transformers import TokenizersBackend
+
+    with tempfile.TemporaryDirectory(prefix="durax-") as folder:
+        Path(folder, TOKENIZER_MODEL).write_bytes(tokenizer.backend.serialized_model_proto())
+        return TokenizersBackend.from_pretrained(folder).backend_tokenizer
+
+
+def _from_tiktoken(tokenizer: TiktokenTokenizer) -> tokenizers.Tokenizer:
+    extras.require("transformers", "hf", "Exporting a tiktoken tokenizer")
+    from transformers.convert_slow_tokenizer import TikTokenConverter
 
     names = {tokenizer.bos_id: "<|bos|>", tokenizer.eos_id: "<|eos|>"}
-    unranked = sorted(set(range(tokenizer.vocab_size)) - set(ranks.values()))
+    unranked = sorted(set(range(tokenizer.vocab_size)) - set(tokenizer.ranks.values()))
     special = {names.get(id_, f"<|reserved_{id_}|>"): id_ for id_ in unranked}
-    converted = tokenizers.Tokenizer(
-        # tiktoken takes a word that is a token whole, whether or not merges lead to it.
-        models.BPE(vocab | special, _merges(vocab), ignore_merges=word_pattern is not None)
-    )
-    converted.add_special_tokens(list(special))
-    words = [pre_tokenizers.Split(Regex(word_pattern), "isolated")] if word_pattern else []
-    letters = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    converted.pre_tokenizer = pre_tokenizers.Sequence([*words, letters])
+    pattern = tiktoken_families.family(len(tokenizer.ranks)).pattern
+    converter = TikTokenConverter(pattern=pattern, extra_special_tokens=list(special))
+    # Among the ranks, the special tokens keep their ids, which may lie between the others'.
+    ranks = tokenizer.ranks | {name.encode(): id_ for name, id_ in special.items()}
+    converter.load_tiktoken_bpe = lambda file: ranks
+    return converter.converted()
+
+
+def _from_bytes() -> tokenizers.Tokenizer:
+    # ByteLevel spells a visible byte as itself, and the others as the characters from 256 on.
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    stand_ins = (letter for letter in alphabet if ord(letter) >= 256)
+    letters = [chr(byte) if chr(byte) in alphabet else next(stand_ins) for byte in range(256)]
+    vocab = {token: id_ for id_, token in enumerate([*letters, "<|bos|>", "<|eos|>"])}
+    converted = tokenizers.Tokenizer(models.BPE(vocab, []))
+    converted.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     converted.decoder = decoders.ByteLevel()
-    return converted
-
-
-def _merges(priorities: Mapping[str, float]) -> list[tuple[str, str]]:
-    """Every pair of tokens that makes a token, in the order of what it makes."""
-    return [
-        (token[:cut], token[cut:])
-        for token in sorted(priorities, key=priorities.__getitem__)
-        for cut in range(len(token) - 1, 0, -1)
-        if token[:cut] in priorities and token[cut:] in priorities
-    ]
-
-
-def _from_sentencepiece(content: bytes) -> tokenizers.Tokenizer:
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
-
-    proto = ModelProto.FromString(content)
-    trainer, rules, kinds = proto.trainer_spec, proto.normalizer_spec, ModelProto.SentencePiece
-
-    def pieces(*wanted: int) -> dict[str, float]:
-        return {piece.piece: -piece.score for piece in proto.pieces if piece.type in wanted}
-
-    vocab = {piece.piece: id_ for id_, piece in enumerate(proto.pieces)}
-    [unknown] = pieces(kinds.UNKNOWN)
-    model: models.Model
-    if trainer.model_type == trainer.BPE:
-        merges = _merges(pieces(kinds.NORMAL))
-        model = models.BPE(
-            vocab, merges, unk_token=unknown, fuse_unk=True, byte_fallback=trainer.byte_fallback
-        )
-    else:
-        scores = [(piece.piece, piece.score) for piece in proto.pieces]
-        model = models.Unigram(scores, vocab[unknown], trainer.byte_fallback)
-    converted = tokenizers.Tokenizer(model)
-
-    steps: list[normalizers.Normalizer] = []
-    if rules.precompiled_charsmap:
-        steps.append(normalizers.Precompiled(rules.precompiled_charsmap))
-    if rules.remove_extra_whitespaces:
-        steps.append(normalizers.Replace(Regex(r"\A +| +\z| +(?= )"), ""))
-    steps.append(normalizers.Replace(" ", "▁"))
-    symbols = list(pieces(kinds.USER_DEFINED))
-    if rules.add_dummy_prefix and symbols:
-        # Text is cut at these symbols first, and a normalizer would prefix every part.
-        converted.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
-    elif rules.add_dummy_prefix:
-        steps.append(normalizers.Prepend("▁"))
-    converted.normalizer = normalizers.Sequence(steps)
-    converted.add_tokens([tokenizers.AddedToken(symbol, normalized=True) for symbol in symbols])
-    converted.add_special_tokens(list(pieces(kinds.UNKNOWN, kinds.CONTROL)))
-
-    undo = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    converted.decoder = decoders.Sequence([*undo, decoders.Strip(" ", int(rules.add_dummy_prefix))])
     return converted

@@ -20,8 +20,8 @@ from durax import background, storage
 from durax.callback import Callback, Status
 from durax.checkpoint import CheckpointInfo
 from durax.checkpoint.folder import CheckpointFolder
-from durax.checkpoint.integrity import check_files, read_manifest
-from durax.checkpoint.manifest import MANIFEST, DamageError, Manifest
+from durax.checkpoint.manifest import MANIFEST, Manifest, check_files, read_manifest
+from durax.checkpoint.policy import AUTOSAVE
 from durax.config import Config
 from durax.convert.registry.interface import (
     VERSION_KEY,
@@ -32,7 +32,7 @@ from durax.convert.registry.interface import (
     next_version_tag,
     parse_tags,
 )
-from durax.errors import DuraxError, RetryableError
+from durax.errors import DamageError, DuraxError, RetryableError
 from durax.logging.batching import SECONDS_AFTER_SIGNAL
 from durax.parallel import signals
 from durax.redaction import without_passwords
@@ -63,7 +63,8 @@ class Publisher:
     def choose(self, checkpoints: Sequence[CheckpointInfo]) -> list[CheckpointInfo]:
         """Those worth asking the registry about."""
         if not self._only_best:
-            return list(checkpoints)
+            # Nobody asked for an autosave, and there are many a day.
+            return [each for each in checkpoints if set(each.reasons) != {AUTOSAVE}]
         scored = [each for each in checkpoints if math.isfinite(self._rank(each.metrics))]
         return sorted(scored, key=lambda each: self._rank(each.metrics))[:1]
 

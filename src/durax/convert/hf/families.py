@@ -1,6 +1,8 @@
-"""Llama, and the families that differ from it in a few options."""
+"""How each `model_type` spells the decoder's options and parameters. Serves import and export."""
 
-from durax.convert.hf.families.family import (
+from durax.config import ModelConfig
+from durax.convert.hf import deepseek, qwen3_next
+from durax.convert.hf.family import (
     BIAS_KEYS,
     DEFAULTS,
     EXPERT_DEFAULTS,
@@ -10,7 +12,9 @@ from durax.convert.hf.families.family import (
     Family,
     Json,
     Modules,
+    Whole,
     mlp,
+    without,
 )
 
 _GEMMA_KEYS = {
@@ -46,6 +50,32 @@ _GEMMA_MODULES: Modules = {
     "layers/post_mlp_norm": "layers.{}.post_feedforward_layernorm",
 }
 
+_OLMO2 = Family(
+    "Olmo2ForCausalLM",
+    KEYS | BIAS_KEYS,
+    DEFAULTS | {"rms_norm_eps": 1e-5},
+    {
+        **MODULES,
+        "layers/post_attention_norm": "layers.{}.post_attention_layernorm",
+        "layers/post_mlp_norm": "layers.{}.post_feedforward_layernorm",
+    },
+    options={
+        "use_pre_norm": False,
+        "use_post_attn_norm": True,
+        "use_post_ffw_norm": True,
+        "use_qk_norm": True,
+        "qk_norm_across_heads": True,
+    },
+)
+
+_EXPERTS = "layers.{}.mlp.experts"
+_GPT_OSS_YARN = {
+    "rope_type": "yarn",
+    "factor": 32.0,
+    "truncate": False,
+    "original_max_position_embeddings": 4096,
+}
+
 
 def _qwen_pattern(hf: Json) -> str:
     return str("G" * hf.get("max_window_layers", 28) + "L" * hf["num_hidden_layers"])
@@ -70,7 +100,25 @@ def _read_smollm3(hf: Json) -> Json:
     return {"nope_layer_interval": interval}
 
 
-FAMILIES = {
+def _read_gpt_oss(hf: Json) -> Json:
+    # The published files state 0.9 with the loss switched off. It would swamp the cross-entropy.
+    if hf["router_aux_loss_coef"] == 0.9:
+        return {"load_balance_loss_weight": EXPERT_DEFAULTS["router_aux_loss_coef"]}
+    return {}
+
+
+def _write_gpt_oss(model: ModelConfig) -> Json:
+    limit = model.mlp_activations_limit
+    return {
+        "num_local_experts": max(model.num_experts, 2),
+        "swiglu_limit": limit if limit > 0 else 7.0,
+        # Unless config.json says otherwise, transformers assumes YaRN. A later step may too.
+        "rope_scaling": {"rope_type": "default"},
+    }
+
+
+# An export takes the first family that can express the model, so plainer ones come first.
+FAMILIES: dict[str, Family] = {
     "llama": Family(
         "LlamaForCausalLM",
         KEYS | BIAS_KEYS | {"mlp_bias": "mlp_bias"},
@@ -220,4 +268,60 @@ FAMILIES = {
         stores_inputs_first=True,
         heads_divide_width=True,
     ),
+    "olmo2": _OLMO2,
+    "olmo3": _OLMO2._replace(
+        architecture="Olmo3ForCausalLM",
+        defaults={
+            **_OLMO2.defaults,
+            "rope_theta": 5e5,
+            "sliding_window": 4096,
+            "layer_types": None,
+        },
+        window_pattern=lambda hf: "LLLG",
+        has_local_rope=True,
+    ),
+    "gpt_oss": Family(
+        "GptOssForCausalLM",
+        {
+            **without(KEYS, "mlp_activations"),
+            **BIAS_KEYS,
+            **EXPERT_KEYS,
+            "mlp_activations_limit": "swiglu_limit",
+        },
+        {
+            **EXPERT_DEFAULTS,
+            "head_dim": 64,
+            "num_key_value_heads": 8,
+            "num_local_experts": 128,
+            "num_experts_per_tok": 4,
+            "rms_norm_eps": 1e-5,
+            "attention_bias": True,
+            "swiglu_limit": 7.0,
+            "sliding_window": 128,
+            "layer_types": None,
+            "rope_theta": 1.5e5,
+            "rope_parameters": _GPT_OSS_YARN,
+        },
+        {
+            **MODULES,
+            "layers/attention/sinks": Whole("layers.{}.self_attn.sinks"),
+            "layers/experts/router": "layers.{}.mlp.router",
+            # One tensor holds all of a layer's experts, with gate and up in alternate columns.
+            "layers/experts/up/kernel": Whole(f"{_EXPERTS}.gate_up_proj", 2, lambda up: up.mT),
+            "layers/experts/up/bias": Whole(f"{_EXPERTS}.gate_up_proj_bias", 1, lambda up: up.mT),
+            "layers/experts/down/kernel": Whole(f"{_EXPERTS}.down_proj", 2),
+            "layers/experts/down/bias": Whole(f"{_EXPERTS}.down_proj_bias", 1),
+        },
+        options={
+            "attention_sink": True,
+            "mlp_bias": True,
+            "mlp_activations": ("quick_gelu", "linear_plus_one"),
+        },
+        supported={"swiglu_alpha": 1.702},
+        window_pattern=lambda hf: "LG",
+        read=_read_gpt_oss,
+        write=_write_gpt_oss,
+    ),
+    **deepseek.FAMILIES,
+    **qwen3_next.FAMILIES,
 }

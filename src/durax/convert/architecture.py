@@ -5,15 +5,27 @@ from typing import Any
 
 from durax.config import ModelConfig
 from durax.config.schema import ARCHITECTURE_KEYS
-from durax.convert.hf.patterns import repeated
-from durax.convert.hf.rope import LLAMA3_KEYS, YARN_KEYS
-from durax.model.layer_kinds import layer_kinds
+
+_LLAMA3_KEYS = """
+    rope_scaling_factor rope_low_frequency_factor rope_high_frequency_factor rope_original_length
+""".split()
+_YARN_KEYS = """
+    rope_factor original_max_position_embeddings beta_fast beta_slow rope_truncate
+    rope_attention_scaling mscale
+""".split()
+
+
+def repeated(pattern: str, layers: int) -> str:
+    """A letter for each layer."""
+    return (pattern * layers)[:layers]
 
 
 def effective_options(model: ModelConfig) -> dict[str, Any]:
     """The architecture's options with sizes worked out, and None for each that has no effect."""
     options = {key: getattr(model, key) for key in ARCHITECTURE_KEYS}
     is_latent = model.attention_type == "mla"
+    mixers = repeated(model.mixer_pattern, model.num_layers)
+    is_local = (mixer == "A" and model.window(layer) for layer, mixer in enumerate(mixers))
     options |= {
         "global_parameter_scale": 1,
         "base_emb_dim": model.emb_dim,
@@ -25,8 +37,8 @@ def effective_options(model: ModelConfig) -> dict[str, Any]:
         "base_num_query_heads": model.num_query_heads,
         "base_num_kv_heads": model.num_query_heads if is_latent else model.num_kv_heads,
         "query_pre_attn_scalar": model.query_pre_attn_scalar or model.qk_head_dim,
-        "sliding_window_pattern": "".join("L" if k.window else "G" for k in layer_kinds(model)),
-        "mixer_pattern": repeated(model.mixer_pattern, model.num_layers),
+        "sliding_window_pattern": "".join("L" if local else "G" for local in is_local),
+        "mixer_pattern": mixers,
     }
     return options | dict.fromkeys([*_unused(model, options), *_unused_by_rope(model)])
 
@@ -54,9 +66,9 @@ def _unused(model: ModelConfig, options: dict[str, Any]) -> Iterator[str]:
 
 def _unused_by_rope(model: ModelConfig) -> Iterator[str]:
     if model.rope_type != "llama3.1":
-        yield from LLAMA3_KEYS
+        yield from _LLAMA3_KEYS
     if model.rope_type != "yarn":
-        yield from (*YARN_KEYS, "rope_attention_scaling", "mscale")
+        yield from _YARN_KEYS
     if model.rope_type == "none":
         yield from ("rope_max_timescale", "local_rope_max_timescale", "rope_linear_scaling_factor")
         yield from ("partial_rotary_factor", "rope_interleave")

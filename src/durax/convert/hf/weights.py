@@ -1,27 +1,37 @@
-"""Reading safetensors into sharded parameters, one layer's worth at a time."""
+"""Between safetensors files and our stacked parameters. Reading takes a layer's worth at a time."""
 
 import logging
 import re
-from collections.abc import Collection, Mapping
+import shutil
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-from flax.traverse_util import unflatten_dict
+from flax.traverse_util import flatten_dict, unflatten_dict
+from safetensors.numpy import save_file
 
 from durax.config import ModelConfig
 from durax.convert.hf.config import read_config
-from durax.convert.hf.families import Family
-from durax.convert.hf.folder import CONFIG, fetched, read_json
-from durax.convert.hf.quantized import FloatTensor, dequantized, fp8_block
-from durax.convert.hf.stored import FLOAT_TYPES, bare_name, stored_tensors
-from durax.convert.hf.tensors import blocks, flatten
+from durax.convert.hf.family import Family, TensorView, blocks
+from durax.convert.hf.files import CONFIG, INDEX, WEIGHTS, folder_with, read_json, write_json
+from durax.convert.hf.stored_tensors import (
+    FLOAT_TYPES,
+    FloatTensor,
+    bare_name,
+    dequantized,
+    fp8_block,
+    stored_tensors,
+)
 from durax.errors import InputError
 
 logger = logging.getLogger(__name__)
 
 Tensors = dict[str, FloatTensor]
 
+# In an export, one file's tensors are in memory beside the parameters.
+MAX_FILE_BYTES = 2 * 10**9
 # Old files hold masks and rotary frequencies, which follow from the config.
 _DERIVED = re.compile(r".*(\.attn\.(masked_)?bias|rotary_emb\.inv_freq)")
 _VISION = ("vision_tower.", "multi_modal_projector.")
@@ -29,7 +39,7 @@ _VISION = ("vision_tower.", "multi_modal_projector.")
 
 def load_params(location: str, family: Family, template: Mapping[str, Any]) -> dict[str, Any]:
     """The model's weights, with the template's shardings and types."""
-    leaves = flatten(template)
+    leaves = flatten_dict(template, sep="/")
     model, stored = _open(location)
     stored = _parameters(stored, location, family, model)
     _check(location, family, model, leaves, stored)
@@ -52,8 +62,7 @@ def stored_dtype(location: str) -> str:
 
 def _open(location: str) -> tuple[ModelConfig, Tensors]:
     """The options in config.json, which say where each layer is stacked, and the tensors."""
-    with fetched(location, CONFIG) as folder:
-        hf = read_json(folder / CONFIG)
+    hf = read_json(f"{folder_with(location, CONFIG)}/{CONFIG}")
     model = ModelConfig.model_construct(**read_config(hf, location)[1])
     stored = {k: v for k, v in stored_tensors(location).items() if not _DERIVED.fullmatch(k)}
     return model, dequantized(stored, fp8_block(hf))
@@ -133,3 +142,33 @@ def _load_leaf(
     array = jax.make_array_from_callback(leaf.shape, leaf.sharding, lambda s: shards[bounds(s)])
     # Waiting frees these buffers before the next parameter's are made.
     return array.block_until_ready()
+
+
+def write_tensors(
+    folder: Path, family: Family, model: ModelConfig, leaves: Mapping[str, np.ndarray]
+) -> Iterator[Path]:
+    """Yields each finished file of tensors, which may then be taken away. Needs config.json."""
+    groups: list[list[tuple[TensorView, np.ndarray]]] = []
+    room = 0
+    for path, leaf in leaves.items():
+        for index, tensors in blocks(family, model, path, leaf.shape):
+            block = leaf[index]
+            if block.nbytes > room:
+                groups.append([])
+                room = MAX_FILE_BYTES
+            groups[-1] += [(tensor, block) for tensor in tensors]
+            room -= block.nbytes
+
+    file_of: dict[str, str] = {}
+    for number, group in enumerate(groups, 1):
+        name = f"model-{number:05}-of-{len(groups):05}.safetensors" if groups[1:] else WEIGHTS
+        # safetensors writes an array's memory as it lies, whatever its strides say.
+        arrays = {tensor.name: np.ascontiguousarray(tensor.take(block)) for tensor, block in group}
+        save_file(arrays, folder / name, metadata={"format": "pt"})
+        # It also makes the file readable by its owner alone.
+        shutil.copymode(folder / CONFIG, folder / name)
+        yield folder / name
+        file_of |= dict.fromkeys(arrays, name)
+    if groups[1:]:
+        size = sum(leaf.nbytes for leaf in leaves.values())
+        write_json(folder / INDEX, {"metadata": {"total_size": size}, "weight_map": file_of})

@@ -1,7 +1,8 @@
 """Qwen3-Next: Gated DeltaNet between gated attention layers, and a gated shared expert."""
 
 from durax.config import ModelConfig
-from durax.convert.hf.families.family import (
+from durax.convert.architecture import repeated
+from durax.convert.hf.family import (
     BIAS_KEYS,
     EXPERT_DEFAULTS,
     EXPERT_KEYS,
@@ -13,9 +14,10 @@ from durax.convert.hf.families.family import (
     Whole,
     dense_layers,
     mlp,
+    read_layer_types,
+    shortest_period,
     without,
 )
-from durax.convert.hf.patterns import read_layer_types, repeated, shortest_period
 
 _LAYER_TYPES = {"A": "full_attention", "D": "linear_attention"}
 _DELTA_NET = "layers.{}.linear_attn"

@@ -1,7 +1,7 @@
 """DeepSeek-V2 and V3, and so Kimi K2: latent attention, leading dense layers, shared experts."""
 
 from durax.config import ModelConfig
-from durax.convert.hf.families.family import (
+from durax.convert.hf.family import (
     BIAS_KEYS,
     DEFAULTS,
     KEYS,

@@ -1,6 +1,10 @@
 """Reads MaxText's weights and Adam moments into our shardings. Each host reads its own shards."""
 
+import contextlib
+import functools
+import json
 import logging
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -8,10 +12,18 @@ import numpy as np
 import tensorstore as ts
 from flax.traverse_util import flatten_dict, unflatten_dict
 
+from durax import storage
+from durax.checkpoint.manifest import MANIFEST
 from durax.config import Config, ModelConfig, load_config, maxtext_keys
 from durax.convert.adoption import model_settings
-from durax.convert.maxtext.layout import Arrays, Conversion, as_parameters, conversion, split_layers
-from durax.convert.maxtext.store import EMBEDDING, Store
+from durax.convert.maxtext_layout import (
+    EMBEDDING,
+    Arrays,
+    Conversion,
+    as_parameters,
+    conversion,
+    split_layers,
+)
 from durax.errors import InputError
 from durax.model import Params
 from durax.parallel import hosts
@@ -20,12 +32,116 @@ from durax.parallel.sharding import filled
 logger = logging.getLogger(__name__)
 
 _FAMILIES = "Durax reads MaxText's Llama, Mistral, Mixtral, Qwen 2.5 and 3, and Gemma 1 to 3."
+_TREE = "_METADATA"
+_MESH = "_sharding"
+_HEAD_AXES = ("tensor", "autoregressive")
+_ITEMS = "items"
+# The status codes with which TensorStore says that the bytes are wrong, rather than out of reach.
+_DAMAGE = ("DATA_LOSS", "FAILED_PRECONDITION", "INVALID_ARGUMENT", "NOT_FOUND", "OUT_OF_RANGE")
+
+
+class OrbaxStore:
+    """The arrays in a checkpoint's items/ folder, opened with TensorStore alone."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        try:
+            tree = json.loads(storage.read(f"{path}/{_TREE}"))
+            paths = (entry["key_metadata"] for entry in tree["tree_metadata"].values())
+            self.names = sorted(".".join(part["key"] for part in parts) for parts in paths)
+        except (AttributeError, LookupError, TypeError, ValueError):
+            raise InputError(f"{path} is damaged: its {_TREE} lists no arrays.") from None
+        self._driver = "zarr3" if tree.get("use_zarr3") else "zarr"
+
+    def prefix_of(self, top: str, inner: str = "") -> str | None:
+        """How the names begin in a model-shaped tree, such as `opt_state`'s `mu`."""
+        for name in self.names:
+            parts = name.split(".")
+            if name.endswith(EMBEDDING) and parts[0] == top and (inner or top) in parts:
+                return name.removesuffix(EMBEDDING)
+        return None
+
+    def open(self, prefix: str) -> dict[str, ts.TensorStore]:
+        """The arrays whose names start with `prefix`, by the rest of their names. None is read."""
+        spec = {"driver": self._driver, "fill_missing_data_reads": False}
+        with self.reading():
+            opening = {
+                name.removeprefix(prefix): ts.open(spec, kvstore=self._database / f"{name}/")
+                for name in self.names
+                if name.startswith(prefix)
+            }
+            return {name: future.result() for name, future in opening.items()}
+
+    def splits_fused_heads(self) -> bool:
+        """Whether its run had fused_qkv, and a mesh that split the heads."""
+        is_fused = any("qkv_proj" in name for name in self.names)
+        if not (is_fused and (shardings := storage.read_or_none(f"{self.path}/{_MESH}"))):
+            return False
+        mesh = json.loads(next(iter(json.loads(shardings).values())))
+        axes = zip(mesh.get("axis_names", ()), mesh.get("shape", ()), strict=True)
+        return any(size > 1 and axis.startswith(_HEAD_AXES) for axis, size in axes)
+
+    def number(self, name: str) -> int:
+        with self.reading():
+            return int(self.open(name)[""].read().result())
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        with storage.retryable(f"read {self.path}"):
+            try:
+                yield
+            except ValueError as error:
+                if not str(error).startswith(_DAMAGE):
+                    raise
+                cause = str(error).partition(" [")[0]  # what follows is TensorStore's own trace
+                raise InputError(f"{self.path} is damaged or incomplete: {cause}") from None
+
+    @functools.cached_property
+    def _database(self) -> ts.KvStore:
+        spec = storage.tensorstore_spec(self.path)
+        if "manifest.ocdbt" in storage.names(self.path):
+            spec = {"driver": "ocdbt", "base": spec}
+        return ts.KvStore.open(spec).result()
+
+
+def find_store(location: str) -> OrbaxStore | None:
+    """MaxText's checkpoint at checkpoints/N/items or checkpoints/N, or the newest of its run."""
+    names = storage.names(location)
+    if MANIFEST in names:
+        return None
+    if _ITEMS in names:
+        return _store_at(f"{location}/{_ITEMS}")
+    if _TREE in names:
+        # One of ours that has lost its manifest also looks like this, and is called damaged.
+        with contextlib.suppress(InputError):
+            store = OrbaxStore(location)
+            return store if store.prefix_of("params") else None
+        return None
+    if "checkpoints" in names:
+        return find_store(f"{location}/checkpoints")
+    for step in sorted(filter(str.isdecimal, names), key=int, reverse=True):
+        if _ITEMS not in storage.names(f"{location}/{step}"):
+            return None
+        items = f"{location}/{step}/{_ITEMS}"
+        # In a bucket, a save has its final name from the start.
+        if storage.local_path(items) or "commit_success.txt" in storage.names(items):
+            return _store_at(items)
+    return None
+
+
+def _store_at(items: str) -> OrbaxStore:
+    if _TREE not in storage.names(items):
+        raise InputError(f"{items} is damaged or incomplete: {_TREE} is missing.")
+    store = OrbaxStore(items)
+    if not store.prefix_of("params"):
+        raise InputError(f"{items} is no checkpoint of MaxText's: it has no {EMBEDDING}.")
+    return store
 
 
 class MaxTextCheckpoint:
     """It doesn't record its architecture, so the config supplies that."""
 
-    def __init__(self, store: Store, config: Config) -> None:
+    def __init__(self, store: OrbaxStore, config: Config) -> None:
         self.path, self._store = store.path, store
         if store.splits_fused_heads():
             # Each shard then has its own queries, keys and values together.
@@ -173,7 +289,7 @@ def _their_preset(config: Config) -> dict[str, Any]:
     theirs = dict(maxtext_keys.preset_differences(model.model_name))
     if model.model_name == "gemma3-27b":
         theirs["query_pre_attn_scalar"] = model.base_emb_dim // model.base_num_query_heads
-    taken = {key: value for key, value in theirs.items() if not _is_chosen(config, key)}
+    taken = {key: value for key, value in theirs.items() if not config.is_chosen(key)}
     if taken:
         listed = ", ".join(f"{key}={value}" for key, value in taken.items())
         logger.info("Using %s, as MaxText's own %s does", listed, model.model_name)
@@ -189,7 +305,7 @@ def _check_keys_were_followed(config: Config) -> None:
     trained |= maxtext_keys.preset_differences(model.model_name)
     is_tied = model.logits_via_embedding
     for key in maxtext_keys.keys_not_followed(block, is_tied, model.rope_type, "arithmetic"):
-        if _is_chosen(config, key) and getattr(model, key) != trained[key]:
+        if config.is_chosen(key) and getattr(model, key) != trained[key]:
             problem = f"MaxText's {model.model_name} model doesn't compute with this as Durax would"
             raise config.error(f"{problem}. Remove the setting", key)
 
@@ -203,8 +319,4 @@ def _unset_training_keys(config: Config) -> list[str]:
         del defaults["per_device_batch_size"]
     if config.model.num_experts == 1:
         del defaults["load_balance_loss_weight"]
-    return [f"{key}={value}" for key, value in defaults.items() if not _is_chosen(config, key)]
-
-
-def _is_chosen(config: Config, key: str) -> bool:
-    return not (config.is_default(key) or config.origins[key].is_preset)
+    return [f"{key}={value}" for key, value in defaults.items() if not config.is_chosen(key)]

@@ -1,12 +1,15 @@
-"""What a family's entry holds, and the spellings that most families share."""
+"""What a family's entry holds, the spellings that most share, and where its tensors lie."""
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from durax.config import ModelConfig
+from durax.convert.architecture import repeated
+from durax.model.layer_kinds import layer_groups, layer_kinds
 
 Json = Mapping[str, Any]
 # Picks one tensor's share of a fused parameter. It returns a view, so import can write through it.
@@ -91,6 +94,18 @@ def without(keys: Mapping[str, str], *left_out: str) -> dict[str, str]:
     return {ours: theirs for ours, theirs in keys.items() if ours not in left_out}
 
 
+def shortest_period(letters: str) -> str:
+    periods = (letters[:size] for size in range(1, len(letters) + 1))
+    return next(period for period in periods if repeated(period, len(letters)) == letters)
+
+
+def read_layer_types(layer_types: Sequence[str], names: Mapping[str, str]) -> str:
+    letters = {name: letter for letter, name in names.items()}
+    for name in set(layer_types) - letters.keys():
+        raise ValueError(f"the layer type `{name}` is not supported")
+    return "".join(letters[name] for name in layer_types)
+
+
 def dense_layers(model: ModelConfig) -> int:
     return model.first_num_dense_layers if model.num_experts > 1 else model.num_layers
 
@@ -125,3 +140,72 @@ MODULES: Modules = {
     "final_norm": "norm",
     "head": "lm_head",
 }
+
+
+class TensorView(NamedTuple):
+    """A tensor of the files, as a part of one block: a layer's or an expert's parameter."""
+
+    name: str
+    part: Part
+    # How many axes of the part merge into each of the tensor's. The rest merge into its last.
+    merged_axes: tuple[int, ...]
+    transposed: bool = False
+
+    def take(self, block: np.ndarray) -> np.ndarray:
+        part = self.part(block)
+        merged = part.reshape(self._merged_shape(part))
+        return merged.T if self.transposed else merged
+
+    def put(self, block: np.ndarray, tensor: np.ndarray) -> None:
+        part = self.part(block)
+        part[...] = (tensor.T if self.transposed else tensor).reshape(part.shape)
+
+    def shape(self, block_shape: tuple[int, ...]) -> tuple[int, ...]:
+        shape = self._merged_shape(self.part(np.broadcast_to(np.int8(0), block_shape)))
+        return shape[::-1] if self.transposed else shape
+
+    def _merged_shape(self, part: np.ndarray) -> tuple[int, ...]:
+        sizes, rest = [], part.shape
+        for count in self.merged_axes:
+            sizes.append(math.prod(rest[:count]))
+            rest = rest[count:]
+        return (*sizes, math.prod(rest))
+
+
+def blocks(
+    family: Family, model: ModelConfig, path: str, shape: tuple[int, ...]
+) -> Iterator[tuple[tuple[int, ...], list[TensorView]]]:
+    """The index of each block of the parameter at `path`, with the tensors that make it up."""
+    group, _, within = path.partition("/")
+    layers = layer_groups(model).get(group)
+    if layers:
+        kind = layer_kinds(model)[layers[0]]
+        if kind.has_experts:
+            within = within.replace("mlp/", "experts/")
+        if kind.has_delta_net:
+            within = within.replace("attention/", "delta_net/")
+        path = f"layers/{within}"
+    tensors = _tensors(family, path)
+    for index in np.ndindex(shape[: tensors[0].name.count("{}")]):
+        numbers = (layers[index[0]], *index[1:]) if layers else ()
+        yield index, [tensor._replace(name=tensor.name.format(*numbers)) for tensor in tensors]
+
+
+def _tensors(family: Family, path: str) -> list[TensorView]:
+    """The tensors of one block, with {} in their names for its numbers."""
+    module, _, kind = path.rpartition("/")
+    names = family.modules.get(path) or family.modules[module]
+    prefix = "" if module == "head" else family.prefix
+    if isinstance(names, Whole):
+        return [TensorView(prefix + names.name, names.view, (1,) * names.kept_axes)]
+
+    parts = {names: lambda block: block} if isinstance(names, str) else names
+    if kind in ("scale", "bias"):
+        suffix = ".bias" if kind == "bias" else ".weight"
+        return [TensorView(prefix + name + suffix, part, ()) for name, part in parts.items()]
+    input_axes = 2 if module.endswith("/out") else 1  # heads, and the width of each
+    transposed = path.startswith("layers/") and not family.stores_inputs_first
+    return [
+        TensorView(f"{prefix}{name}.weight", part, (input_axes,), transposed)
+        for name, part in parts.items()
+    ]

@@ -11,10 +11,10 @@ import numpy as np
 import tensorstore as ts
 
 from durax.config import ModelConfig
-from durax.convert.maxtext.store import EMBEDDING
 
 Arrays = dict[str, ts.TensorStore]
 
+EMBEDDING = "token_embedder.embedding"
 _OUTSIDE_THE_LAYERS = {
     EMBEDDING: "embedding/tokens",
     "decoder.decoder_norm.scale": "final_norm/scale",

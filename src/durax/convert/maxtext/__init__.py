@@ -1,1 +1,0 @@
-"""MaxText's checkpoints: store.py finds the arrays, layout.py arranges them, loading.py reads."""
