@@ -9,7 +9,7 @@ import pytest
 import durax
 from durax.data.batch import NO_LOSS, Batch, has_loss
 from durax.parallel.sharding import filled
-from durax.plan.plan import planned_step
+from durax.plan.step import planned_step
 from durax.train.step import TrainStep
 from tests.helpers import losses, start_job, tiny_arguments, tiny_config
 from tests.model.architectures import (

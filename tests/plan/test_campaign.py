@@ -3,12 +3,14 @@
 import json
 
 import jax
+import numpy as np
 import pytest
 
 import durax
 from durax.cli.main import run_command
 from durax.plan import campaign as campaigns
 from tests.helpers import read_lines, tiny_arguments, tiny_config
+from tests.trainers import saved_steps, tiny_trainer
 
 
 def planned(capsys, folder, **settings):
@@ -100,3 +102,61 @@ def test_data_that_is_elsewhere_leaves_only_the_repeats_open(tmp_path, capsys):
     text = capsys.readouterr().out
     assert "3,906,250,003 steps, 1,000,000,000,768 tokens" in text
     assert "repeats are unknown" in text and "/missing/a" in text
+
+
+def test_a_resume_and_a_branch_are_planned_from_their_checkpoints(tmp_path, capsys):
+    trunk = {"steps": 4, "checkpoint_period": 2}
+    whole = planned(capsys, tmp_path, **trunk)
+    with tiny_trainer(tmp_path, **trunk) as run:
+        run.fit()
+    finished = planned(capsys, tmp_path, **trunk)
+    assert (whole["steps_done"], finished["steps_done"], finished["chip_hours"]) == (0, 4, 0)
+    assert finished["checkpoints_kept"] == len(saved_steps(run.run_dir))
+
+    branch = {"run_name": "branch", "load_full_state_path": f"{run.run_dir}/checkpoints/4"}
+    branch |= {"steps": 7, "global_batch_size": 16, "checkpoint_period": 2}
+    plan = planned(capsys, tmp_path, **branch)
+    with tiny_trainer(tmp_path, **branch) as run:
+        last = run.fit().metrics
+    assert plan["tokens"] == last["data/tokens"] == (4 * 8 + 3 * 16) * 32
+    assert plan["phases"][0]["last_rate"] == pytest.approx(last["learning/current_learning_rate"])
+    assert plan["chip_hours"] == pytest.approx(1.5 * whole["chip_hours"], rel=1e-6, abs=0)
+    for each in plan, planned(capsys, tmp_path, **branch):
+        assert each["checkpoints_kept"] == len(saved_steps(run.run_dir))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"num_epoch": 1, "phases": "[{name: a, steps: 900}]"}, "Allow more epochs"),
+        ({"train_data_columns": "body"}, "body"),
+        ({"vocab_size": 100}, "beyond a vocabulary of 100"),
+        ({"launch_accelerator": "h100-80gb-8", "launch_num_nodes": 4}, "divide among 32"),
+    ],
+)
+def test_a_plan_refuses_what_training_would(sources, tmp_path, durax_says, settings, message):
+    arguments = tiny_arguments(tmp_path / "runs", **sources, train_files="web.jsonl", **settings)
+    assert message in durax_says("plan", *arguments, code=2)
+
+
+def test_token_files_give_the_size_of_the_vocabulary(tmp_path, capsys):
+    np.save(tmp_path / "ids.npy", np.arange(1000).reshape(-1, 20))
+    plan = planned(capsys, tmp_path, dataset_type="files", train_files=f"{tmp_path}/ids.npy")
+    assert plan["parameters"] - planned(capsys, tmp_path)["parameters"] == 2 * 32 * (1000 - 258)
+
+
+@pytest.mark.parametrize(
+    ("hours", "settings", "kept"),
+    [
+        (0.2, {}, 1),
+        (10, {}, 3),
+        (10, {"checkpoint_period": 10}, 100),
+        (10, {"checkpoint_period": 500, "max_num_checkpoints_to_keep": 1}, 2),
+        (10.5, {"checkpoint_period_seconds": 3600}, 11),
+    ],
+)
+def test_timed_saves_count_towards_the_storage(tmp_path, capsys, hours, settings, kept):
+    chip_hours = planned(capsys, tmp_path, steps=1000, peak_tflops_per_device=1)["chip_hours"]
+    peak = chip_hours / 8 / hours
+    plan = planned(capsys, tmp_path, steps=1000, peak_tflops_per_device=peak, **settings)
+    assert plan["checkpoints_kept"] == kept

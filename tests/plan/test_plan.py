@@ -17,7 +17,7 @@ from durax.config import load_config, load_config_from_arguments
 from durax.errors import DuraxError, InputError
 from durax.launch.machines import machine_named
 from durax.plan.hardware import Hardware
-from durax.plan.plan import advice, make_plan, planned_step, seconds_of_products
+from durax.plan.step import advice, make_plan, planned_step, seconds_of_products
 from durax.plan.text import plan_text
 from durax.train.step import TrainStep
 from tests.helpers import ROOT, tiny_arguments, tiny_config
@@ -140,7 +140,7 @@ def test_a_pipelines_idle_time_lengthens_the_step(tmp_path):
     plan = make_plan(config, cpus(10**9))
     # Two stages serve two microbatches in three ticks.
     assert plan.idle_share == pytest.approx(1 / 3)
-    busy = seconds_of_products(planned_step(config, cpus(0)))
+    busy = seconds_of_products(planned_step(config.replace(vocab_size=258), cpus(0)))
     assert plan.compute_seconds == pytest.approx(1.5 * busy)
     assert "Pipeline idle      33%" in plan_text(plan)
 
@@ -202,7 +202,7 @@ def test_another_refusal_is_not_taken_for_a_lack_of_memory(monkeypatch):
     ],
 )
 def test_each_piece_of_advice_is_a_valid_config_with_the_same_batch(settings):
-    step = planned_step(load_config_from_arguments(settings.split()), cpus(0))
+    step = planned_step(load_config_from_arguments([*settings.split(), "vocab_size=258"]), cpus(0))
     *changes, _ = advice(step, state_share=0.5)
     assert len(changes) >= 3
     for change in changes:

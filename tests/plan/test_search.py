@@ -13,9 +13,9 @@ from durax.config.schema import MESH_AXES
 from durax.errors import ConfigError
 from durax.model.flops import count_parameters, training_flops_per_token
 from durax.plan import search
-from durax.plan.candidates import Workload, candidates, layouts
 from durax.plan.hardware import Hardware
-from durax.plan.plan import make_plan
+from durax.plan.search import Workload, candidates, layouts
+from durax.plan.step import make_plan
 from tests.helpers import tiny_arguments, tiny_config
 
 SLOW_CHIPS = {"peak_tflops_per_device": 1e-5}

@@ -7,12 +7,12 @@ import pytest
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from durax.plan.collectives import read_collectives
 from durax.plan.hardware import Hardware
 from durax.plan.traffic import (
     Traffic,
     compiled_exchanges,
     link_warnings,
+    read_collectives,
     step_seconds,
     total_traffic,
 )

@@ -13,8 +13,7 @@ from durax.cli.main import run_command
 from durax.config.phases import read_phases
 from durax.logging import read_events
 from durax.optim.schedule import learning_rate
-from durax.train.dry_run import planned_schedule
-from durax.train.resolve import newest_manifest
+from durax.train.dry_run import dry_run
 from examples.own_model import OneBlock
 from tests.data.corpora import write
 from tests.helpers import losses, read_lines, tiny_arguments, tiny_config
@@ -24,8 +23,7 @@ A, B = {"name": "a", "steps": 10}, {"name": "b", "steps": 10}
 
 
 def campaign(folder, devices=1, **settings):
-    config = tiny_config(folder, **settings)
-    return planned_schedule(config, newest_manifest(config.run_dir), devices)
+    return dry_run(tiny_config(folder, **settings)).schedule(devices)
 
 
 def rates(planned):

@@ -24,16 +24,11 @@ def run(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print a list, with an object a row")
     config, options = parse_with_config(parser, arguments)
 
-    from durax.checkpoint.reading import open_checkpoint
-    from durax.train.dry_run import planned_schedule
-    from durax.train.resolve import as_training_would_start, newest_manifest
+    from durax.train.dry_run import dry_run
 
-    manifest = newest_manifest(config.run_dir)
-    config = as_training_would_start(config, manifest)
-    if is_branch := bool(config.load_full_state_path and not manifest):
-        manifest = open_checkpoint(config.load_full_state_path).manifest
-    campaign = planned_schedule(config, manifest, _devices(config), is_branch=is_branch)
-    rows = _rows(config, campaign, options.step)
+    planned = dry_run(config)
+    schedule = planned.schedule(_devices(planned.config))
+    rows = _rows(planned.config, schedule, options.step)
     if options.json:
         print(json.dumps(rows))
     for number, row in enumerate([] if options.json else rows):
@@ -45,23 +40,25 @@ def run(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
 
 
 def _devices(config: Config) -> int:
-    """The run's own number, since this command seldom runs on the run's hardware."""
+    """For a run that has saved no `batch_devices`. This command seldom runs on its hardware."""
+    if config.batch_devices or config.global_batch_size:
+        return 1  # the number changes nothing
     starts = [event for event in read_events(config.run_dir) if event["event_type"] == "run_start"]
-    if starts or config.global_batch_size:
-        return starts[-1]["devices"] if starts else 1
+    if starts:
+        return starts[-1]["devices"]
     import jax
 
     return jax.device_count()
 
 
-def _rows(config: Config, campaign: "RunSchedule", step: int) -> list[dict[str, Any]]:
+def _rows(config: Config, schedule: "RunSchedule", step: int) -> list[dict[str, Any]]:
     from durax.data.tokenizer import load_tokenizer
 
-    segment = campaign.timeline.segment_of(step)
-    last = max(campaign.total_steps, campaign.saved.step)
+    segment = schedule.timeline.segment_of(step)
+    last = max(schedule.total_steps, schedule.saved.step)
     if not segment.step < step <= last:
         raise InputError(f"--step {step}: this run's known steps are {segment.step + 1} to {last}.")
-    data = campaign.data_of(step)
+    data = schedule.data_of(step)
     if not segment.mixture.draws_from(data.spec):
         raise InputError(
             f"step {step} trained on other files or another max_target_length than this config "

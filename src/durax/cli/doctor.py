@@ -10,7 +10,7 @@ from durax.parallel import hosts
 from durax.parallel.mesh import create_mesh
 from durax.parallel.runtime import start_runtime
 from durax.train.phase_setup import with_vocabulary
-from durax.train.starting_point import find_start
+from durax.train.resolve import resolve
 
 
 def run(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
@@ -35,7 +35,7 @@ def _all_checks(config: Config) -> Iterator[Check]:
     # A cache would outlast the command, and would answer for the machine.
     config = config.replace(jax_cache_dir="")
     start_runtime(config)
-    phases = read_phases(with_vocabulary(find_start(config).config))
+    phases = read_phases(with_vocabulary(resolve(config)))
     mesh = create_mesh(phases[0].config)
 
     yield hardware.versions()

@@ -5,6 +5,7 @@ from typing import Any
 
 from durax.cli.arguments import parse_with_config
 from durax.config import Config
+from durax.launch.job import check_division
 from durax.plan.hardware import absent_hardware, expected_chips
 
 # What to print as JSON, what to print as text, and whether it fits.
@@ -26,10 +27,12 @@ def run(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
 
 
 def _campaign(config: Config) -> Answer:
-    from durax.plan.campaign import plan_campaign, resolved
+    from durax.plan.campaign import forecast, plan_campaign
     from durax.plan.text import campaign_text
 
-    campaign = plan_campaign(resolved(config), expected_chips(config))
+    check_division(config)
+    chips = expected_chips(config)
+    campaign = plan_campaign(forecast(config, chips.devices), chips)
     hint = (
         "To know whether a step fits, name the hardware: compile_topology=h100-80gb-8 or v5e-256."
     )
@@ -39,7 +42,7 @@ def _campaign(config: Config) -> Answer:
 def _plan(config: Config) -> Answer:
     hardware = absent_hardware(config)  # before JAX loads
 
-    from durax.plan.plan import make_plan
+    from durax.plan.step import make_plan
     from durax.plan.text import plan_text
 
     plan = make_plan(config, hardware)

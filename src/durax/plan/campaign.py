@@ -1,11 +1,12 @@
 """A run's steps, tokens, rates, repeats, chip-hours and storage. It compiles nothing."""
 
 import bisect
+import contextlib
 import dataclasses
 import math
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,12 +18,12 @@ from durax.config import Config
 from durax.config.schema import MESH_AXES
 from durax.data.sources import hub_dataset
 from durax.data.workers import Limited, NotPreparedError
-from durax.errors import DuraxError, InputError
+from durax.errors import DuraxError
 from durax.parallel.accelerators import peak_tflops
 from durax.plan.hardware import Chips
-from durax.train.dry_run import planned_schedule
+from durax.train.dry_run import DryRun, dry_run
 from durax.train.phase_setup import with_vocabulary
-from durax.train.resolve import as_training_would_start
+from durax.train.resolve import newest_manifest
 from durax.train.schedule import RunSchedule, Span
 from durax.train.step import TrainStep
 
@@ -43,7 +44,8 @@ class PhasePlan:
     first_rate: float
     peak_rate: float
     last_rate: float
-    chip_hours: float
+    tokens_left: int
+    chip_hours: float  # for the tokens that are left
     repeats: dict[str, float]  # how often each source has been read when the phase ends
 
 
@@ -57,6 +59,7 @@ class CampaignPlan:
     peak_tflops: float
     mfu: float
     phases: list[PhasePlan]
+    steps_done: int  # by this run, or by the one that it branches from
     steps: int | None
     tokens: int | None
     chip_hours: float | None
@@ -67,75 +70,64 @@ class CampaignPlan:
     warnings: list[str]
 
 
-def resolved(config: Config) -> Config:
-    """With the architecture of its first weights, and the size of its vocabulary."""
-    return with_vocabulary(as_training_would_start(config, None))
+class Forecast(NamedTuple):
+    """What `durax train` would make of a config, as far as this machine can tell."""
+
+    run: DryRun  # its config has the size of the vocabulary
+    schedule: RunSchedule | None  # None if only data that is out of reach gives the length
+    warnings: list[str]
 
 
-def plan_campaign(config: Config, chips: Chips, step: TrainStep | None = None) -> CampaignPlan:
-    """`config` is resolved. `step` is the real one, where there is a mesh to build it on."""
-    campaign, warnings = _forecast(config, chips.devices)
-    step = step or _step_on_one_device(config)
-    peak_of, peak = _peak(config, chips)
-    flops_per_hour = 3600 * peak * 1e12 * config.launch.plan_mfu
-    spans = [span for span in campaign.spans if span.end > span.start] if campaign else []
-    phases = [_phase_plan(campaign, span, step, flops_per_hour) for span in spans if campaign]
-
-    chip_hours = sum(phase.chip_hours for phase in phases)
-    kept = _checkpoints_kept(config, phases, 3600 * chip_hours / chips.devices) if phases else None
-    repeats = {name: count for phase in phases for name, count in phase.repeats.items()}
-    state = jax.tree.leaves(step.state_template)
-    checkpoint_bytes = sum(array.size * array.dtype.itemsize for array in state)
-    return CampaignPlan(
-        parameters=step.model.parameter_count,
-        chips=chips.devices,
-        peak_of=peak_of,
-        peak_tflops=peak,
-        mfu=config.launch.plan_mfu,
-        phases=phases,
-        steps=sum(phase.steps for phase in phases) or None,
-        tokens=sum(phase.tokens for phase in phases) or None,
-        chip_hours=chip_hours or None,
-        repeats=repeats,
-        checkpoint_bytes=checkpoint_bytes,
-        checkpoints_kept=kept,
-        storage_bytes=None if kept is None else kept * checkpoint_bytes,
-        warnings=[*warnings, *_repeat_warnings(repeats)],
-    )
+class _DataOutOfReach(Exception):
+    """Says why a plan can't read the data, which the job itself may well be able to."""
 
 
-def _peak(config: Config, chips: Chips) -> tuple[str, float]:
-    if stated := config.run.peak_tflops_per_device:
-        return "peak_tflops_per_device", stated
-    dtype = jnp.dtype(config.execution.dtype.replace("auto", "bfloat16"))
-    if peak := peak_tflops(chips, dtype):
-        return chips.device_kind, peak
-    return _peak(config, chips._replace(device_kind=_USUAL_CHIP))
-
-
-def _forecast(config: Config, devices: int) -> tuple[RunSchedule | None, list[str]]:
-    """The run from its first step. A plan leaves nothing behind, and waits for no large corpus."""
+def forecast(config: Config, devices: int) -> Forecast:
+    """It refuses what training would, leaves nothing behind, and waits for no large corpus."""
     with tempfile.TemporaryDirectory(prefix="durax-plan-") as scratch:
-        elsewhere = {"base_output_directory": scratch, "data_cache_dir": config.token_cache_dir}
-        config = config.updated(elsewhere, _ORIGIN)
+        warnings = []
         try:
-            return _forecast_with_data(config, devices, scratch), []
-        except DuraxError as error:
-            problem = f"The sources' repeats are unknown: {str(error).rstrip('.')}."
-            hint = " After `durax prepare`, a plan has them." * isinstance(error, NotPreparedError)
-        if config.steps == -1 and not (config.total_tokens or config.phases):
-            return None, [problem + hint]
-        return planned_schedule(_on_synthetic_data(config), None, devices), [problem + hint]
+            newest_manifest(config.run_dir)
+        except DuraxError as error:  # such as a bucket that only the cluster may read
+            warnings.append(f"This is the plan of a new run, since {error}")
+            config = config.updated({"base_output_directory": scratch}, _ORIGIN)
+        run = dry_run(config)
+        schedule: RunSchedule | None = None
+        try:
+            schedule = _schedule_with_data(run, devices, scratch)
+            config = with_vocabulary(run.config, schedule.spans[0].data.vocab_size)
+        except _DataOutOfReach as problem:
+            warnings.append(f"The sources' repeats are unknown: {problem}")
+            if run.config.vocab_size == -1 and run.config.is_default("tokenizer_path"):
+                warnings.append("The vocabulary is that of bytes. For token files, set vocab_size.")
+            config = with_vocabulary(run.config)
+            if config.steps != -1 or config.total_tokens or config.phases:
+                schedule = DryRun(_on_synthetic_data(config)).schedule(devices)
+    return Forecast(run._replace(config=config), schedule, warnings)
 
 
-def _forecast_with_data(config: Config, devices: int, scratch: str) -> RunSchedule:
+def _schedule_with_data(run: DryRun, devices: int, scratch: str) -> RunSchedule:
+    config = run.config
+    if config.data.dataset_type == "synthetic":
+        return run.schedule(devices)
     if config.plugins.data_factory or hub_dataset.is_named(config.data):
-        raise InputError("a plan doesn't call data_factory or download hf_path")
+        raise _DataOutOfReach("a plan doesn't call data_factory or download hf_path.")
+    if config.origins["tokenizer_path"].is_preset and not (config.train_files or config.phases):
+        raise _DataOutOfReach("train_files is not set.")  # which is worth no tokenizer's download
+    with contextlib.suppress(DuraxError):
+        return run.schedule(devices, Limited(most_bytes=0))  # if all of it has been prepared
+
+    run = run._replace(config=config.updated({"data_cache_dir": scratch}, _ORIGIN))
     try:
-        return planned_schedule(config, None, devices, Limited(most_bytes=0))
+        run.schedule(devices, Limited(most_bytes=0))  # in an empty store, this only finds the files
     except NotPreparedError:
-        config = config.updated({"data_cache_dir": scratch}, _ORIGIN)
-        return planned_schedule(config, None, devices, Limited(MOST_BYTES_TO_TOKENIZE))
+        pass
+    except DuraxError as error:
+        raise _DataOutOfReach(error) from None
+    try:
+        return run.schedule(devices, Limited(MOST_BYTES_TO_TOKENIZE))
+    except NotPreparedError as error:
+        raise _DataOutOfReach(f"{error} After `durax prepare`, a plan has them.") from None
 
 
 def _on_synthetic_data(config: Config) -> Config:
@@ -148,6 +140,51 @@ def _on_synthetic_data(config: Config) -> Config:
     return config.updated(settings, _ORIGIN)
 
 
+def plan_campaign(ahead: Forecast, chips: Chips, step: TrainStep | None = None) -> CampaignPlan:
+    """`step` is the real one, where there is a mesh to build it on."""
+    run, schedule, warnings = ahead
+    config = run.config
+    step = step or _step_on_one_device(config)
+    peak_of, peak = _peak(config, chips)
+    flops_per_hour = 3600 * peak * 1e12 * config.launch.plan_mfu
+    phases, own_hours = [], 0.0
+    for span in schedule.spans if schedule else ():
+        if schedule and span.end > span.start:
+            hours_per_token = step.model.flops_per_token(span.data.spec.length) / flops_per_hour
+            phases.append(_phase_plan(schedule, span, run.step, hours_per_token))
+            own_hours += hours_per_token * _tokens_after(run.trunk_steps, schedule, span)
+
+    kept = _checkpoints_kept(run, phases, 3600 * own_hours / chips.devices) if phases else None
+    repeats = {name: count for phase in phases for name, count in phase.repeats.items()}
+    too_many_repeats = [
+        f"The source `{name}` repeats {count:,.1f} times. Past {MOST_REPEATS}, repeated text "
+        "teaches little: lower its weight, or add data."
+        for name, count in repeats.items()
+        if count > MOST_REPEATS
+    ]
+    return CampaignPlan(
+        parameters=step.model.parameter_count,
+        chips=chips.devices,
+        peak_of=peak_of,
+        peak_tflops=peak,
+        mfu=config.launch.plan_mfu,
+        phases=phases,
+        steps_done=run.step,
+        steps=sum(phase.steps for phase in phases) or None,
+        tokens=sum(phase.tokens for phase in phases) or None,
+        chip_hours=sum(phase.chip_hours for phase in phases) if phases else None,
+        repeats=repeats,
+        checkpoint_bytes=checkpoint_bytes(step),
+        checkpoints_kept=kept,
+        storage_bytes=None if kept is None else kept * checkpoint_bytes(step),
+        warnings=[*warnings, *too_many_repeats],
+    )
+
+
+def checkpoint_bytes(step: TrainStep) -> int:
+    return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(step.state_template))
+
+
 def _step_on_one_device(config: Config) -> TrainStep:
     """It has the run's model and state, whatever the run's mesh and kernels will be."""
     plain = {"global_batch_size": 1, "gradient_accumulation_steps": 1, "attention": "dot_product"}
@@ -156,76 +193,72 @@ def _step_on_one_device(config: Config) -> TrainStep:
     return TrainStep(config.updated(plain | {"num_pipeline_microbatches": -1}, _ORIGIN), mesh)
 
 
+def _peak(config: Config, chips: Chips) -> tuple[str, float]:
+    if stated := config.run.peak_tflops_per_device:
+        return "peak_tflops_per_device", stated
+    dtype = jnp.dtype(config.execution.dtype.replace("auto", "bfloat16"))
+    if peak := peak_tflops(chips, dtype):
+        return chips.device_kind, peak
+    return _peak(config, chips._replace(device_kind=_USUAL_CHIP))
+
+
 def _phase_plan(
-    campaign: RunSchedule, span: Span, step: TrainStep, flops_per_hour: float
+    schedule: RunSchedule, span: Span, steps_done: int, hours_per_token: float
 ) -> PhasePlan:
-    length, tokens = (
-        span.phase.config.max_target_length,
-        campaign.timeline.tokens(span.start, span.end),
-    )
-    schedule = campaign.schedules[campaign.number_of(span.end)]
+    tokens_left = _tokens_after(steps_done, schedule, span)
+    read = schedule.data_metrics(span.end)
+    sources = span.data.spec.sources if "data/epochs" in read else ()  # synthetic data has none
     return PhasePlan(
         name=span.phase.name,
         first_step=span.start + 1,
         steps=span.end - span.start,
         rows_per_step=span.rows_per_step,
-        length=length,
-        tokens=tokens,
+        length=span.data.spec.length,
+        tokens=schedule.timeline.tokens(span.start, span.end),
         first_rate=schedule.rate(span.start + 1),
-        peak_rate=_peak_rate(campaign, span),
+        peak_rate=_peak_rate(schedule, span),
         last_rate=schedule.rate(span.end),
-        chip_hours=tokens * step.model.flops_per_token(length) / flops_per_hour,
-        repeats=_repeats(campaign.data_metrics(span.end), span),
+        tokens_left=tokens_left,
+        chip_hours=tokens_left * hours_per_token,
+        repeats={s.name: read.get(f"data/{s.name}/epochs", read["data/epochs"]) for s in sources},
     )
 
 
-def _peak_rate(campaign: RunSchedule, span: Span) -> float:
+def _tokens_after(step: int, schedule: RunSchedule, span: Span) -> int:
+    return schedule.timeline.tokens(min(max(step, span.start), span.end), span.end)
+
+
+def _peak_rate(schedule: RunSchedule, span: Span) -> float:
     """A schedule rises at most once, so this looks for the last step of the rise."""
     steps = range(span.start + 1, span.end)
-    top = bisect.bisect_left(steps, True, key=lambda s: campaign.rate(s + 1) <= campaign.rate(s))
-    return max(campaign.rate(steps.start + top), campaign.rate(span.end))
+    top = bisect.bisect_left(steps, True, key=lambda s: schedule.rate(s + 1) <= schedule.rate(s))
+    return max(schedule.rate(steps.start + top), schedule.rate(span.end))
 
 
-def _repeats(metrics: Mapping[str, float], span: Span) -> dict[str, float]:
-    if "data/epochs" not in metrics:  # synthetic data
-        return {}
-    names = [source.name for source in span.data.spec.sources]
-    return {name: metrics.get(f"data/{name}/epochs", metrics["data/epochs"]) for name in names}
-
-
-def _repeat_warnings(repeats: Mapping[str, float]) -> Iterator[str]:
-    for name, count in repeats.items():
-        if count > MOST_REPEATS:
-            yield (
-                f"The source `{name}` repeats {count:,.1f} times. Past {MOST_REPEATS}, repeated "
-                "text teaches little: lower its weight, or add data."
-            )
-
-
-def _checkpoints_kept(config: Config, phases: Sequence[PhasePlan], seconds: float) -> int:
+def _checkpoints_kept(run: DryRun, phases: Sequence[PhasePlan], seconds: float) -> int:
     """At the run's end. A step that several rules keep may count twice, unless it is the last."""
-    settings, steps = config.checkpoint, sum(phase.steps for phase in phases)
-    if not settings.enable_checkpointing:
+    settings, first, last = run.config.checkpoint, run.trunk_steps, sum(p.steps for p in phases)
+    if not settings.enable_checkpointing or last <= first:
         return 0
 
-    def before_the_end(length: float, period: float) -> int:
-        return math.ceil(length / period) - 1 if period and length else 0
+    def between(start: float, end: float, period: float) -> int:
+        """The multiples of `period` above 0, from `start` up to but not including `end`."""
+        return math.ceil(end / period) - max(1, math.ceil(start / period)) if period else 0
 
-    periods = settings.checkpoint_period, settings.checkpoint_backup_period
-    is_last_rolling = settings.save_checkpoint_on_completion or (
-        periods[0] and steps % periods[0] == 0
-    )
-    is_last_permanent = phases[-1].name or (periods[1] and steps % periods[1] == 0)
-    rolling = before_the_end(steps, periods[0])
-    autosaves = 0
-    if settings.checkpoint_period_seconds == "auto":
-        autosaves = min(before_the_end(seconds, AUTOSAVE_SECONDS), AUTOSAVES_TO_KEEP)
-    else:
-        rolling += before_the_end(seconds, settings.checkpoint_period_seconds)
+    period, backup_period = settings.checkpoint_period, settings.checkpoint_backup_period
+    is_last_rolling = settings.save_checkpoint_on_completion or (period and last % period == 0)
+    is_last_permanent = phases[-1].name or (backup_period and last % backup_period == 0)
+    rolling, autosaves = between(first, last, period), 0
+    if settings.checkpoint_period_seconds != "auto":
+        rolling += between(0, seconds, settings.checkpoint_period_seconds)
+    elif not period or seconds * period / (last - first) > AUTOSAVE_SECONDS:
+        # Each periodic save starts the timer again.
+        autosaves = min(between(0, seconds, AUTOSAVE_SECONDS), AUTOSAVES_TO_KEEP)
     if most := settings.max_num_checkpoints_to_keep:
-        autosaves = min(autosaves, most)
-        rolling = min(rolling, most - bool(is_last_rolling))
-    permanent = before_the_end(steps, periods[1]) + sum(bool(each.name) for each in phases[:-1])
-    permanent += before_the_end(seconds, settings.checkpoint_backup_period_seconds)
-    last = bool(is_last_rolling or is_last_permanent)
-    return min(steps, rolling + autosaves + permanent + settings.checkpoint_keep_best + last)
+        rolling, autosaves = min(rolling, most - bool(is_last_rolling)), min(autosaves, most)
+    permanent = between(first, last, backup_period)
+    permanent += between(0, seconds, settings.checkpoint_backup_period_seconds)
+    permanent += sum(bool(p.name) for p in phases[:-1] if p.first_step + p.steps > first)
+    at_the_end = bool(is_last_rolling or is_last_permanent)
+    kept = rolling + autosaves + permanent + settings.checkpoint_keep_best + at_the_end
+    return min(last - first + bool(first), kept)

@@ -1,36 +1,88 @@
-"""Finds the mesh, microbatch and remat policy that fit with the least estimated time."""
+"""Finds the mesh, microbatch and remat policy that fit with the least estimated time.
+
+It guesses each candidate's time and memory from the model's sizes, and compiles the best few.
+"""
 
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Sequence
-from typing import Any
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from durax.config import Config
+from durax.config.division import BATCH_AXES, BATCH_KEYS, network_sizes, rows_per_step
 from durax.config.phases import read_phases
-from durax.errors import InputError
-from durax.plan.campaign import resolved
-from durax.plan.candidates import (
-    Candidate,
-    Layout,
-    Workload,
-    batch_settings,
-    candidates,
-    divides,
-    layouts,
-    recomputation,
-)
+from durax.config.schema import MESH_AXES
+from durax.config.validation import mesh_conflicts
+from durax.errors import ConfigError, InputError
+from durax.model import remat
+from durax.model.layer_kinds import pattern_period
+from durax.model.pipeline import Schedule
+from durax.plan.campaign import forecast
 from durax.plan.hardware import Hardware
-from durax.plan.plan import Plan, plan_of_step, planned_step, seconds_of_products
-from durax.plan.traffic import step_seconds
+from durax.plan.step import (
+    Plan,
+    as_arguments,
+    batch_settings,
+    plan_of_step,
+    planned_step,
+    seconds_of_products,
+)
+from durax.plan.traffic import Exchange, step_seconds, total_traffic
 from durax.train.step import TrainStep
 
 logger = logging.getLogger(__name__)
+Sizes = Mapping[str, int]
 
 MOST_COMPILATIONS = 6
 _ORIGIN = "the search"
 # Guesses are rough, so one time beats another only if it is below this share of it.
 _WORTHWHILE = 0.97
+# The outermost first. The others are too talkative for the network, or pointless within a slice.
+_AXES = {
+    "dcn": ("data", "pipeline", "fsdp", "expert"),
+    "ici": ("data", "fsdp", "context", "expert", "tensor"),
+}
+# Rough shares of a dense layer's forward pass. Its last product is never computed again.
+_FORWARD_SHARES = {"qkv_proj": 0.12, "context": 0.1, "out_proj": 0.08, "mlpwi": 0.45, "norms": 0.05}
+
+
+class Layout(NamedTuple):
+    ici: Sizes
+    dcn: Sizes
+    accumulation: int
+    rows: int  # of a microbatch
+
+    @property
+    def shape(self) -> dict[str, int]:
+        return {axis: self.ici[axis] * self.dcn[axis] for axis in MESH_AXES}
+
+    @property
+    def pipeline_microbatches(self) -> int:
+        """As many as can be, since each shortens the idle time."""
+        shape = self.shape
+        return self.rows // _batch_shards(shape) * shape["pipeline"]
+
+    @property
+    def complexity(self) -> int:
+        return sum(self.shape[axis] > 1 for axis in ("pipeline", "context", "expert", "tensor"))
+
+
+class Candidate(NamedTuple):
+    layout: Layout
+    remat_policy: str
+    seconds: float
+    link_seconds: float  # of all its traffic, hidden or not
+    bytes: float
+
+
+class Workload(NamedTuple):
+    """What no layout changes."""
+
+    parameters: int
+    dtype: Any
+    seconds_of_products: float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +92,7 @@ class Trial:
     plan: Plan
 
     def describe(self) -> str:
-        return _as_arguments(self.settings) or "the config as it is"
+        return as_arguments(self.settings) or "the config as it is"
 
 
 def search(config: Config, hardware: Hardware) -> list[Trial]:
@@ -48,14 +100,15 @@ def search(config: Config, hardware: Hardware) -> list[Trial]:
 
     Of several phases it takes the one with the longest rows, and only meshes that suit all.
     """
-    phases = read_phases(resolved(config))
-    batches = [(each.config, _rows_per_step(each.config, hardware)) for each in phases]
+    devices = len(hardware.devices)
+    phases = read_phases(forecast(config, devices).run.config)
+    batches = [(each.config, rows_per_step(each.config, devices)) for each in phases]
     sizes = [(config.max_target_length, rows) for config, rows in batches]
     hardest = sizes.index(max(sizes))
     choices = [
         layout
         for layout in layouts(*batches[hardest], hardware)
-        if all(divides(layout.shape, *batch) for batch in batches)
+        if all(_divides(layout.shape, *batch) for batch in batches)
     ]
     return [
         dataclasses.replace(trial, plan=dataclasses.replace(trial.plan, phase=phases[hardest].name))
@@ -74,25 +127,15 @@ def _compile_the_best(config: Config, hardware: Hardware, choices: Sequence[Layo
         waiting.remove(candidate)
         settings = _settings(config, hardware, candidate.layout, candidate.remat_policy)
         try:
-            step = planned_step(config.updated(settings, _ORIGIN), hardware)
+            step = planned_step(_with(config, settings), hardware)
         except InputError:  # a feature that can't use one of its axes
             waiting = [each for each in waiting if each.layout.shape != candidate.layout.shape]
             continue
-        logger.info("Trying %s", _as_arguments(settings))
+        logger.info("Trying %s", as_arguments(settings))
         trials.append(trial := _trial(settings, step, hardware))
         needed = trial.plan.total_bytes or 1.25 * hardware.capacity_bytes
         room = candidate.bytes * hardware.capacity_bytes / needed
     return trials
-
-
-def _as_arguments(settings: dict[str, Any]) -> str:
-    return " ".join(f"{key}={value}" for key, value in settings.items())
-
-
-def _rows_per_step(config: Config, hardware: Hardware) -> int:
-    asked = config.execution
-    rows = round(asked.per_device_batch_size * len(hardware.devices))
-    return asked.global_batch_size or max(1, rows) * asked.gradient_accumulation_steps
 
 
 def _workload(config: Config, hardware: Hardware, choices: Sequence[Layout]) -> Workload:
@@ -101,16 +144,12 @@ def _workload(config: Config, hardware: Hardware, choices: Sequence[Layout]) -> 
         problem = "no mesh of these chips divides both this batch and the model. Use more rows"
         raise config.error(problem, key, "compile_topology")
     # Every model can split its rows, so this layout has the best chance.
-    plainest = min(choices, key=_complexity)
+    plainest = min(choices, key=lambda layout: layout.complexity)
     settings = _settings(config, hardware, plainest, "full")
-    step = planned_step(config.updated(settings, _ORIGIN), hardware)
+    step = planned_step(_with(config, settings), hardware)
     if not (seconds := seconds_of_products(step)):
         raise config.error("a search needs the chips' peak rate", "peak_tflops_per_device")
     return Workload(step.model.parameter_count, step.model.execution.dtype, seconds)
-
-
-def _complexity(layout: Layout) -> int:
-    return sum(layout.shape[axis] > 1 for axis in ("pipeline", "context", "expert", "tensor"))
 
 
 def _next(waiting: Sequence[Candidate], room: float, trials: Sequence[Trial]) -> Candidate | None:
@@ -119,7 +158,7 @@ def _next(waiting: Sequence[Candidate], room: float, trials: Sequence[Trial]) ->
     # Among about equal guesses, a plain mesh with little traffic holds the fewest surprises.
     fastest = min(
         (each for each in fitting if _WORTHWHILE * each.seconds <= least),
-        key=lambda each: (_complexity(each.layout), each.seconds + each.link_seconds),
+        key=lambda each: (each.layout.complexity, each.seconds + each.link_seconds),
         default=None,
     )
     if times := [trial.estimated_seconds for trial in trials if trial.plan.fits]:
@@ -138,16 +177,21 @@ def _settings(config: Config, hardware: Hardware, layout: Layout, policy: str) -
     }
     if layout.shape["pipeline"] > 1:
         settings["num_pipeline_microbatches"] = layout.pipeline_microbatches
-    settings |= batch_settings(layout.accumulation, layout.rows) | {"remat_policy": policy}
-    if not config.execution.global_batch_size:  # in the user's own terms
-        del settings["global_batch_size"]
-        settings["per_device_batch_size"] = layout.rows / len(hardware.devices)
+    settings |= batch_settings(config, layout.accumulation, layout.rows, len(hardware.devices))
+    settings["remat_policy"] = policy
     return {key: value for key, value in settings.items() if value != getattr(config, key)}
+
+
+def _with(config: Config, settings: Mapping[str, Any]) -> Config:
+    """As on a resume, new batch keys are for the devices that the run has now."""
+    if any(key in settings for key in BATCH_KEYS):
+        settings = {**settings, "batch_devices": None}
+    return config.updated(settings, _ORIGIN)
 
 
 def _trial(settings: dict[str, Any], step: TrainStep, hardware: Hardware) -> Trial:
     plan, execution = plan_of_step(step, hardware), step.model.execution
-    compute = (plan.compute_seconds or 0) * recomputation(execution.remat_policy, execution.kept)
+    compute = (plan.compute_seconds or 0) * _recomputation(execution.remat_policy, execution.kept)
     return Trial(settings, step_seconds(compute, plan.traffic), plan)
 
 
@@ -156,3 +200,117 @@ def _rank(trial: Trial) -> tuple[bool, float]:
     if trial.plan.fits:
         return False, trial.estimated_seconds
     return True, trial.plan.total_bytes or float("inf")
+
+
+def layouts(config: Config, rows: int, hardware: Hardware) -> Iterator[Layout]:
+    """Those that the model's sizes and the batch divide into. DiLoCo's axis stays as it is."""
+    counts = {"dcn": hardware.slices, "ici": len(hardware.devices) // hardware.slices}
+    options: dict[str, list[Sizes]] = {}
+    replicas = _replicas(config, counts)
+    for network, count in counts.items():
+        fixed = dict.fromkeys(MESH_AXES, 1) | {"diloco": replicas[network]}
+        splits = _splits(count // fixed["diloco"], _AXES[network])
+        options[network] = [fixed | sizes for sizes in splits]
+    if config.optimizer.enable_diloco and math.prod(replicas.values()) == 1:
+        # Copies across the slices would become replicas.
+        options["dcn"] = [sizes for sizes in options["dcn"] if sizes["data"] == 1]
+    for ici in options["ici"]:
+        for dcn in options["dcn"]:
+            shape = Layout(ici, dcn, 1, 1).shape
+            if _divides(shape, config, rows):
+                for accumulation in _divisors(rows // _batch_shards(shape)):
+                    yield Layout(ici, dcn, accumulation, rows // accumulation)
+
+
+def _replicas(config: Config, counts: Sizes) -> dict[str, int]:
+    """The size of DiLoCo's axis on each network. Another number would be another experiment."""
+    try:
+        across, within = network_sizes(config, counts["dcn"], counts["ici"])
+    except ConfigError:  # the user's other axes may be what needs replacing
+        asked = {network: config.execution.parallelism(network)["diloco"] for network in counts}
+        return {network: counts[network] if n == -1 else n for network, n in asked.items()}
+    axis = MESH_AXES.index("diloco")
+    return {"dcn": across[axis], "ici": within[axis]}
+
+
+def _divides(shape: dict[str, int], config: Config, rows: int) -> bool:
+    return rows % _batch_shards(shape) == 0 and not any(mesh_conflicts(config, shape))
+
+
+def candidates(
+    config: Config, hardware: Hardware, work: Workload, choices: Sequence[Layout]
+) -> Iterator[Candidate]:
+    configs = {}
+    for accumulation, rows in {(each.accumulation, each.rows) for each in choices}:
+        keys = batch_settings(config, accumulation, rows, len(hardware.devices))
+        configs[accumulation, rows] = _with(config, keys)
+    for layout in choices:
+        with_batch = configs[layout.accumulation, layout.rows]
+        traffic = total_traffic(_exchanges(config, work, layout), hardware.link_rates)
+        link_seconds = sum(each.seconds or 0 for each in traffic)
+        compute = work.seconds_of_products / (1 - _idle_share(config, layout))
+        for policy in remat.AUTO_POLICIES:
+            kept = remat.Kept.under(policy, config.execution)
+            seconds = step_seconds(compute * _recomputation(policy, kept), traffic)
+            size = remat.estimated_bytes(with_batch, layout.shape, work.dtype, policy)
+            yield Candidate(layout, policy, seconds, link_seconds, size)
+
+
+def _recomputation(policy: str, kept: remat.Kept) -> float:
+    """By what factor remat lengthens the products. The forward pass is a third of them."""
+    if policy == "none":
+        return 1.0
+    saved = {*kept.on_device, *kept.on_host}
+    return 1 + sum(share for name, share in _FORWARD_SHARES.items() if name not in saved) / 3
+
+
+def _idle_share(config: Config, layout: Layout) -> float:
+    if layout.shape["pipeline"] == 1:
+        return 0.0
+    model, period = config.model, pattern_period(config.model)
+    blocks = max(1, (model.num_layers - model.first_num_dense_layers) // period)
+    sizes = layout.pipeline_microbatches, config.execution.num_layers_per_pipeline_stage
+    return Schedule.of(layout.shape["pipeline"], *sizes, blocks, period).idle_share
+
+
+def _exchanges(config: Config, work: Workload, layout: Layout) -> Iterator[Exchange]:
+    """The large ones, in 16 bits but for the sum over the copies."""
+    model, shape = config.model, layout.shape
+
+    def along(axes: tuple[str, ...], kind: str, size: float) -> Exchange:
+        per_slice, slices = (math.prod(n[axis] for axis in axes) for n in (layout.ici, layout.dcn))
+        return Exchange(kind, axes, size, per_slice, slices)
+
+    held = work.parameters / (shape["pipeline"] * shape["expert"] * shape["tensor"])
+    yield along(("data",), "all-reduce", 4 * held / (shape["fsdp"] * shape["context"]))
+    # Each microbatch gathers the weights twice and scatters their gradients.
+    microbatches = layout.pipeline_microbatches if shape["pipeline"] > 1 else 1
+    yield along(("fsdp", "context"), "all-gather", 6 * held * layout.accumulation * microbatches)
+    yield along(("pipeline",), "all-to-all", 4 * held * layout.accumulation / shape["fsdp"])
+
+    # A device's residual stream, summed over the layers and microbatches that it serves.
+    tokens = layout.accumulation * layout.rows * config.execution.max_target_length
+    stream = 2 * model.emb_dim * model.num_layers * tokens / _batch_shards(shape) / shape["context"]
+    yield along(("tensor",), "all-reduce", 5 * stream)
+    yield along(("expert",), "all-gather", 5 * stream * shape["expert"])
+    yield along(("context",), "all-gather", 3 * stream * shape["context"])  # keys and values
+    if shape["pipeline"] > 1:
+        yield along(("pipeline",), "collective-permute", 2 * stream / shape["tensor"])
+
+
+def _batch_shards(shape: Sizes) -> int:
+    return math.prod(shape[axis] for axis in BATCH_AXES)
+
+
+def _splits(count: int, axes: Sequence[str]) -> Iterator[dict[str, int]]:
+    """Every way to write `count` as a product over these axes."""
+    if len(axes) == 1:
+        yield {axes[0]: count}
+        return
+    for size in _divisors(count):
+        yield from ({axes[0]: size} | rest for rest in _splits(count // size, axes[1:]))
+
+
+def _divisors(number: int) -> list[int]:
+    small = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
+    return sorted({*small, *(number // each for each in small)})

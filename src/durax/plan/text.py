@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from durax.plan.campaign import CampaignPlan
-from durax.plan.plan import Plan
 from durax.plan.search import Trial
+from durax.plan.step import Plan
 from durax.report.formatting import duration
 
 _LEAST_TRAFFIC_SHOWN = 5e6  # bytes
@@ -20,6 +20,8 @@ def campaign_text(campaign: CampaignPlan) -> str:
             f"{_size(campaign.storage_bytes)} in {campaign.checkpoints_kept:,} checkpoint(s)"
         )
         rows["Whole run"] = f"{campaign.steps:,} steps, {campaign.tokens:,} tokens"
+        if campaign.steps_done:
+            rows["Done"] = f"{campaign.steps_done:,} steps, which the times below leave out"
         rows["Chip-hours"] = (
             f"{_amount(campaign.chip_hours)} at {campaign.mfu:.0%} MFU of "
             f"{campaign.peak_tflops:g} TFLOP/s ({campaign.peak_of})"
@@ -74,7 +76,7 @@ def _step_lines(plan: Plan) -> Iterator[str]:
     if plan.idle_share:
         rows["Pipeline idle"] = f"{plan.idle_share:.0%} of the time"
     if plan.step_seconds:
-        whole = f", {duration(plan.total_seconds)} for {plan.steps:,} steps" if plan.steps else ""
+        whole = f", {duration(plan.total_seconds)} in all" if plan.total_seconds else ""
         rows[f"Time at {plan.mfu:.0%} MFU"] = f"{duration(plan.compute_seconds)} a step"
         rows["  with traffic"] = f"{duration(plan.step_seconds)} a step{whole}"
     yield from _aligned(rows)

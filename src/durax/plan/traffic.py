@@ -2,18 +2,29 @@
 
 import collections
 import dataclasses
+import math
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from jax.sharding import Mesh
 
-from durax.plan.collectives import read_collectives
 from durax.plan.hardware import Hardware
 
 LINKS = {"ici": "within a slice or node", "dcn": "between slices or nodes"}
 # Along these axes the next product needs what is exchanged, so no other work hides it.
 _WAITED_FOR = {"tensor", "expert"}
+_KINDS = "all-gather|all-reduce|reduce-scatter|(?:ragged-)?all-to-all|collective-permute"
+_IOTA = r"\[([\d,]+)\](?:T\(([\d,]+)\))?"
+
+
+class Collective(NamedTuple):
+    kind: str
+    bytes: float  # on one device: of the operands or of the results, whichever are larger
+    groups: np.ndarray  # a row for each group, or a permutation's pairs, of places in the mesh
+    times: int  # in one run of the program
+    is_conditional: bool
 
 
 class Exchange(NamedTuple):
@@ -95,3 +106,76 @@ def link_warnings(compute_seconds: float, traffic: Sequence[Traffic]) -> Iterato
 
 def _busy_seconds(traffic: Sequence[Traffic], link: str) -> float:
     return sum(each.seconds or 0 for each in traffic if each.link == link)
+
+
+def read_collectives(text: str, devices: int) -> list[Collective]:
+    """From a compiled program's text: what its devices exchange, and how often."""
+    bodies = dict(re.findall(r"^(?:ENTRY )?%(\S+) \(.*?\{\n(.*?)^\}", text, re.M | re.S))
+
+    def visit(name: str, times: int, is_conditional: bool) -> Iterator[Collective]:
+        for line in bodies[name].splitlines():
+            if found := re.search(rf" = (.*?) ({_KINDS})(-start)?\(", line):
+                shapes, kind, is_start = found.groups()
+                groups = _groups(line, devices)
+                size = _larger_side(kind, _bytes(shapes), groups.shape[1], bool(is_start))
+                yield Collective(kind.removeprefix("ragged-"), size, groups, times, is_conditional)
+            elif loop := re.search(r"condition=%([\w.-]+), body=%([\w.-]+)", line):
+                turns = _turns(line, loop[1], bodies)
+                yield from visit(loop[2], times * turns, is_conditional)
+            elif " conditional(" in line:
+                for names in re.findall(r"_computations?=\{?((?:%[\w.-]+(?:, )?)+)", line):
+                    for branch in re.findall(r"%([\w.-]+)", names):
+                        yield from visit(branch, times, True)
+            elif called := re.search(r"\b(?:calls|to_apply)=%([\w.-]+)", line):
+                yield from visit(called[1], times, is_conditional)
+
+    (entry,) = re.findall(r"^ENTRY %(\S+)", text, re.M)
+    return list(visit(entry, 1, False))
+
+
+def _turns(loop: str, condition: str, bodies: Mapping[str, str]) -> int:
+    """Where the compiler doesn't state a loop's count, a scan still compares with its length."""
+    count = re.search(r'known_trip_count":\{"n":"(\d+)"', loop)
+    fusions = re.findall(r"calls=%([\w.-]+)", bodies[condition])
+    comparison = "".join(bodies[name] for name in (condition, *fusions))
+    count = count or re.search(r"s32\[\]\S* constant\((\d+)\)", comparison)
+    return int(count[1]) if count else 1
+
+
+def _bytes(shapes: str) -> float:
+    arrays = re.findall(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]", shapes)
+    return sum(int(bits or 8) / 8 * math.prod(_numbers(sizes)) for bits, sizes in arrays)
+
+
+def _larger_side(kind: str, size: float, members: int, is_start: bool) -> float:
+    if not is_start or kind == "all-reduce":
+        return size * members if kind == "reduce-scatter" else size
+    # The shape of an asynchronous start holds the operands as well as the results.
+    if kind in ("all-gather", "reduce-scatter"):
+        return size * members / (members + 1)
+    return size / (3 if kind.startswith("ragged") else 2)  # that one is handed its result too
+
+
+def _groups(line: str, devices: int) -> np.ndarray:
+    """XLA lists the groups, or gives them as a reshaped range, or as axes of a mesh."""
+    if listed := re.search(r"(?:replica_groups|source_target_pairs)=\{(\{.*?\})\}", line):
+        return np.array([_numbers(group) for group in listed[1].split("},")])
+    if ranged := re.search(rf"replica_groups=\[(\d+),\d+\]<={_IOTA}", line):
+        return _permuted(ranged[2], ranged[3]).reshape(int(ranged[1]), -1)
+    pattern = rf"replica_groups=mesh\[(.*?)\](?:, device_ids=\({_IOTA}\))? \{{(.*?)\}}"
+    if not (mesh := re.search(pattern, line)):
+        return np.arange(devices).reshape(1, -1)
+    sizes = {name: int(size) for name, size in re.findall(r"'(\w+)'=(\d+)", mesh[1])}
+    grid = _permuted(mesh[2] or str(devices), mesh[3]).reshape(*sizes.values())
+    axes = [list(sizes).index(name) for name in re.findall(r"'(\w+)'", mesh[4])]
+    members = math.prod(grid.shape[axis] for axis in axes)
+    return np.moveaxis(grid, axes, range(-len(axes), 0)).reshape(-1, members)
+
+
+def _permuted(shape: str, order: str | None) -> np.ndarray:
+    places = np.arange(math.prod(_numbers(shape))).reshape(_numbers(shape))
+    return places.transpose(_numbers(order)) if order else places
+
+
+def _numbers(text: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", text)]

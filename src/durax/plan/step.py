@@ -4,18 +4,19 @@ import dataclasses
 import logging
 import math
 import re
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 
 from durax.config import Config
+from durax.config.division import BATCH_AXES, rows_per_step
 from durax.config.phases import read_phases
 from durax.errors import DuraxError
 from durax.model.pipeline import idle_share
 from durax.parallel.accelerators import peak_tflops
 from durax.parallel.mesh import create_mesh
-from durax.plan.advice import advice
-from durax.plan.campaign import CampaignPlan, plan_campaign, resolved
+from durax.plan.campaign import CampaignPlan, checkpoint_bytes, forecast, plan_campaign
 from durax.plan.hardware import Chips, Hardware
 from durax.plan.traffic import (
     Traffic,
@@ -56,7 +57,7 @@ class Plan:
     traffic: list[Traffic]
     warnings: list[str]
     steps: int | None = None
-    total_seconds: float | None = None
+    total_seconds: float | None = None  # of the steps that are left
     phase: str = ""
     phases: list["Plan"] = dataclasses.field(default_factory=list)
     campaign: CampaignPlan | None = None
@@ -64,16 +65,17 @@ class Plan:
 
 def make_plan(config: Config, hardware: Hardware) -> Plan:
     """Of a run with phases, it describes the one that needs the most memory, and lists all."""
-    config = resolved(config)
-    phases = read_phases(config)
-    if not config.phases:
+    ahead = forecast(config, len(hardware.devices))
+    phases = read_phases(ahead.run.config)
+    is_campaign = bool(phases[0].name)
+    if not is_campaign:
         phases = phases[-1:]  # of a batch ramp, only the full batch is worth compiling
     for phase in phases:  # each phase's batch has to divide over the one mesh
         with phase.blamed():
             mesh = create_mesh(phase.config, hardware.devices, hardware.slices)
     steps = [programs.train_step for programs in programs_of(phases, mesh)]
     chips = Chips(mesh.size, hardware.devices[0].device_kind)
-    campaign = plan_campaign(config, chips, steps[0])
+    campaign = plan_campaign(ahead, chips, steps[0])
 
     compiled = {step: plan_of_step(step, hardware) for step in dict.fromkeys(steps)}
     plans = [
@@ -85,14 +87,14 @@ def make_plan(config: Config, hardware: Hardware) -> Plan:
         max(plans, key=lambda plan: plan.total_bytes or math.inf),
         steps=campaign.steps,
         total_seconds=sum(filter(None, times)) or None,
-        phases=plans if config.phases else [],
+        phases=plans if is_campaign else [],
         campaign=campaign,
     )
 
 
 def _lasting(plan: Plan, campaign: CampaignPlan) -> Plan:
     own = [phase for phase in campaign.phases if phase.name == plan.phase]
-    whole_steps = sum(phase.tokens for phase in own) / plan.tokens_per_step
+    whole_steps = sum(phase.tokens_left for phase in own) / plan.tokens_per_step
     return dataclasses.replace(
         plan,
         steps=sum(phase.steps for phase in own) or None,
@@ -113,7 +115,6 @@ def plan_of_step(step: TrainStep, hardware: Hardware) -> Plan:
     busy_seconds = seconds_of_products(step)
     compute = busy_seconds and busy_seconds / (1 - idle)
     seconds = compute and step_seconds(compute, traffic)
-    state = jax.tree.leaves(step.state_template)
     return Plan(
         topology=config.launch.compile_topology,
         slices=hardware.slices,
@@ -127,8 +128,8 @@ def plan_of_step(step: TrainStep, hardware: Hardware) -> Plan:
         temp_bytes=memory.temporaries,
         total_bytes=memory.total,
         capacity_bytes=hardware.capacity_bytes,
-        checkpoint_bytes=sum(array.size * array.dtype.itemsize for array in state),
-        tokens_per_step=step.shape.capacity * step.shape.length,
+        checkpoint_bytes=checkpoint_bytes(step),
+        tokens_per_step=rows_per_step(config, chips) * step.shape.length,
         mfu=config.launch.plan_mfu,
         step_seconds=seconds,
         advice=[] if fits else advice(step, memory.arguments / hardware.capacity_bytes),
@@ -149,8 +150,69 @@ def seconds_of_products(step: TrainStep) -> float | None:
 
 
 def planned_step(config: Config, hardware: Hardware) -> TrainStep:
-    config = resolved(config)
+    """`config` has the size of its vocabulary."""
     return TrainStep(config, create_mesh(config, hardware.devices, hardware.slices))
+
+
+def batch_settings(config: Config, microbatches: int, rows: int, devices: int) -> dict[str, Any]:
+    """The keys for so many microbatches of so many rows, in the user's own terms."""
+    if config.execution.global_batch_size:
+        size: dict[str, Any] = {"global_batch_size": microbatches * rows}
+    else:
+        size = {"per_device_batch_size": rows / devices}
+    return size | {"gradient_accumulation_steps": microbatches}
+
+
+def as_arguments(settings: Mapping[str, Any]) -> str:
+    return " ".join(f"{key}={value}" for key, value in settings.items())
+
+
+def advice(step: TrainStep, state_share: float) -> list[str]:
+    """Changes that save memory and keep the batch, the cheapest first.
+
+    `state_share` is the part of a chip's memory that the weights and the optimizer take.
+    """
+    config, execution, mesh = step.config, step.model.execution, step.mesh
+    microbatches, rows, length = step.shape
+    rows_a_shard = rows // math.prod(mesh.shape[axis] for axis in BATCH_AXES)
+    # The fewest pieces that a microbatch divides into. A lone row is halved along its length.
+    pieces = next((n for n in range(2, rows_a_shard + 1) if rows_a_shard % n == 0), 2)
+    smaller = as_arguments(batch_settings(config, microbatches * pieces, rows // pieces, mesh.size))
+    context = f"ici_context_parallelism={2 * abs(config.ici_context_parallelism)}"
+    has_moment = config.opt_type in ("adamw", "muon")
+
+    # Each change, and whether it applies.
+    for_activations = {
+        "attention=autoselected never holds all the scores": execution.attention == "dot_product",
+        "scan_layers=true gathers one layer's parameters at a time": (
+            not execution.scan_layers and mesh.size > 1
+        ),
+        f"{smaller} makes the same update from smaller microbatches": rows_a_shard > 1,
+        "remat_policy=full keeps only each layer's input for the backward pass": (
+            execution.remat_policy != "full"
+        ),
+        f"{context} ici_fsdp_parallelism=-1 {smaller} splits each row over twice the chips": (
+            rows_a_shard == 1 and mesh.shape["fsdp"] % 2 == 0 and length % 2 == 0
+        ),
+    }
+    for_state = {
+        "ici_data_parallelism=1 ici_fsdp_parallelism=-1 shards what is now copied": (
+            config.ici_data_parallelism != 1
+        ),
+        "dcn_data_parallelism=1 dcn_fsdp_parallelism=-1 shards across the slices": (
+            mesh.shape["data"] > 1 and config.compile_topology_num_slices > 1
+        ),
+        "mu_dtype=bfloat16 halves the first moment": (
+            has_moment and (config.mu_dtype or config.weight_dtype) == "float32"
+        ),
+        "opt_type=adafactor keeps almost no optimizer state": has_moment,
+    }
+    # The gradients add a third to Adam's state, and no smaller batch makes up for that.
+    table = for_activations if state_share < 0.75 else {}
+    if state_share > 0.25:
+        table |= for_state
+    changes = [change for change, applies in table.items() if applies]
+    return [*changes, "a larger compile_topology, or more slices with dcn_fsdp_parallelism=-1"]
 
 
 class _Memory(NamedTuple):
