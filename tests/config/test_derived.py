@@ -18,6 +18,7 @@ from durax.config.phases import read_phases
         ({"model_name": "llama3.1-8b", "load_parameters_path": "weights"}, 3e-5, 2048),
         ({"model_name": "llama3.1-8b", "mup_base_emb_dim": 256}, 3e-3, 2048),
         ({"model_name": "gpt2", "learning_rate": 3e-3, "max_target_length": 128}, 3e-3, 128),
+        ({"trainable_position_size": 48}, 3e-3, 48),
         ({"base_emb_dim": 4096, "max_position_embeddings": 512}, 3e-4, 128),
     ],
 )
@@ -84,6 +85,7 @@ def test_experts_are_balanced_in_one_way(settings, loss_weight, bias_rate):
         ("eval/avg_loss", "min"),
         ("learning/loss", "min"),
         ("eval/arc/bits_per_byte", "min"),
+        ("eval/quiz/error", "min"),
         ("eval/quiz/accuracy", "max"),
         ("eval/ema/arc/accuracy_norm", "max"),
     ],

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import jax
@@ -131,6 +133,11 @@ def test_files_that_are_all_named_again_are_found_from_the_working_folder(tmp_pa
     [
         ({}, {"base_emb_dim": 64}, "has base_emb_dim=128. Remove the setting, or use another run"),
         ({}, {"model_name": "gpt2"}, "the gpt2 preset.*has base_emb_dim=128"),
+        (
+            {"sliding_window_pattern": "G", "sliding_window_size": 0},
+            {"sliding_window_pattern": "L", "sliding_window_size": 8},
+            "has sliding_window_size=0",
+        ),
         ({}, {"opt_type": "muon"}, "has opt_type=adamw"),
         ({"phases": PHASES}, {"steps": 9}, "steps=9.*phases=.*no effect"),
         ({"mlp_factory": "a:B"}, {}, "pass mlp_factory=a:B"),
@@ -144,6 +151,32 @@ def test_files_that_are_all_named_again_are_found_from_the_working_folder(tmp_pa
 def test_what_a_resume_cannot_follow_is_refused(first, then, message):
     with pytest.raises(ConfigError, match=message):
         resumed(first, then)
+
+
+def test_a_key_that_is_newer_than_the_run_had_its_default():
+    saved = load_config(vocab_size=258).values()
+    del saved["mup_base_emb_dim"]
+    assert find_start(load_config(), saved).config.mup_base_emb_dim is None
+    with pytest.raises(ConfigError, match=r"mup_base_emb_dim=16.*has mup_base_emb_dim=None"):
+        find_start(load_config(mup_base_emb_dim=16), saved)
+
+
+def test_a_copied_runs_config_names_the_copy_unless_it_is_edited(trunk, run):
+    file = run / "config.yml"
+    assert resolve(load_config(file)).run_dir == str(run)
+    assert resolve(load_config(file, run_name="other")).run_dir == str(trunk.with_name("other"))
+    file.write_text(file.read_text().replace("run_name: default", "run_name: other", 1))
+    assert resolve(load_config(file)).run_dir == str(trunk.with_name("other"))
+
+
+def test_a_run_is_resolved_without_jax(trunk):
+    program = (
+        "import sys, durax; from durax.train.resolve import resolve;"
+        "print(resolve(durax.load_config(base_output_directory=sys.argv[1])).learning_rate);"
+        "print('jax' in sys.modules)"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", program, trunk.parent], text=True)
+    assert printed.split() == ["1e-05", "False"]
 
 
 def test_a_run_may_name_itself_as_its_full_state():

@@ -3,37 +3,27 @@
 from durax.config.config import Config
 from durax.config.loading import default_values, load_config, load_config_from_arguments
 from durax.config.schema import (
-    CampaignConfig,
     CheckpointConfig,
     DataConfig,
     EvaluationConfig,
     ExecutionConfig,
-    FaultConfig,
-    LaunchConfig,
     LoggingConfig,
     ModelConfig,
     OptimizerConfig,
-    PluginConfig,
-    RegistryConfig,
     RunConfig,
     SamplingConfig,
 )
 from durax.config.stored import storable, stored
 
 __all__ = [
-    "CampaignConfig",
     "CheckpointConfig",
     "Config",
     "DataConfig",
     "EvaluationConfig",
     "ExecutionConfig",
-    "FaultConfig",
-    "LaunchConfig",
     "LoggingConfig",
     "ModelConfig",
     "OptimizerConfig",
-    "PluginConfig",
-    "RegistryConfig",
     "RunConfig",
     "SamplingConfig",
     "default_values",

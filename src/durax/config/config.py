@@ -14,9 +14,9 @@ from durax.config.derived import AUTO, derived_settings
 from durax.config.settings import (
     CONFIG_VERSION,
     DEFAULT,
-    Layer,
     Origin,
     Sections,
+    SetBy,
     Setting,
     Settings,
 )
@@ -38,7 +38,7 @@ class Config(Sections):
     @property
     def lacks_tokenizer(self) -> bool:
         """Whether a preset or weights sized the vocabulary, and nothing names its tokenizer."""
-        is_sized = self.origins["vocab_size"].layer in (Layer.PRESET, Layer.CHECKPOINT)
+        is_sized = self.origins["vocab_size"].set_by in (SetBy.PRESET, SetBy.CHECKPOINT)
         return is_sized and self.is_default("tokenizer_path")
 
     def replace(self, **overrides: Any) -> "Config":
@@ -61,13 +61,13 @@ class Config(Sections):
         The checks that waited for these values are made now.
         """
         config = dataclasses.replace(self, is_resolved=True)
-        return config.updated(values, Origin(source, Layer.CHECKPOINT))
+        return config.updated(values, Origin(source, SetBy.CHECKPOINT))
 
     def unchecked(self, changes: Settings) -> tuple["Config", dict[str, str]]:
         """A copy with the changes whose values are good, and a message for each other one."""
         settings = {key: Setting(value, self.origins[key]) for key, value in self.values().items()}
         for key in AUTO:
-            if self.origins[key].layer is Layer.DERIVED:
+            if self.origins[key].set_by is SetBy.DERIVED:
                 settings[key] = Setting("auto", DEFAULT)
         config, bad = parse(settings | changes, self.is_resolved)
         if config is None:
@@ -141,7 +141,7 @@ def absolute(path: str) -> str:
     return path.rstrip("/") if "://" in path else os.path.abspath(os.path.expanduser(path))
 
 
-class _Dumper(yaml.SafeDumper):
+class _AliasingDumper(yaml.SafeDumper):
     def represent_data(self, data: Any) -> yaml.Node:
         # An alias stands for an object that was seen before, so equal texts have to be one.
         return super().represent_data(sys.intern(data) if isinstance(data, str) else data)
@@ -156,7 +156,7 @@ def _as_yaml(value: Any) -> str:
     style = '"' if isinstance(value, str) and not value.isprintable() else None
     flow = yaml.dump(
         [value],
-        Dumper=_Dumper,
+        Dumper=_AliasingDumper,
         default_flow_style=True,
         default_style=style,
         width=float("inf"),

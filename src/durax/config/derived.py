@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
-from durax.config.settings import DEFAULT, Layer, Origin, Sections, Setting, Settings
+from durax.config.settings import DEFAULT, Origin, Sections, SetBy, Setting, Settings
 
 # The default model's.
 _SMALL_RATE, _SHORT_ROW, _FEW_STEPS = 3e-3, 128, 300
@@ -12,7 +12,7 @@ _RATE_TIMES_WIDTH = 3e-4 * 4096
 _LONGEST_ROW = 2048
 _SMALLEST_REAL_VOCABULARY = 2048
 _BETTER = {
-    "min": ("loss", "perplexity", "bits_per_byte"),
+    "min": ("loss", "perplexity", "bits_per_byte", "error"),
     "max": ("accuracy", "accuracy_norm"),
 }
 
@@ -34,11 +34,10 @@ def _steps(config: Sections) -> int:
 def _row_length(config: Sections) -> int:
     model, start = config.model, config.checkpoint
     has_weights = start.load_parameters_path or start.load_full_state_path
-    if model.model_name == "default" and not has_weights:
-        return _SHORT_ROW
+    longest = _LONGEST_ROW if has_weights or model.model_name != "default" else _SHORT_ROW
     if model.trainable_position_size > 0:
-        return min(model.trainable_position_size, _LONGEST_ROW)
-    return min(model.max_position_embeddings or _LONGEST_ROW, _LONGEST_ROW)
+        return min(model.trainable_position_size, longest)
+    return min(model.max_position_embeddings or longest, longest)
 
 
 def _learning_rate(config: Sections) -> float:
@@ -63,30 +62,30 @@ def _monitor_mode(config: Sections) -> str:
     return known_direction(config.evaluation.monitor_metric) or "min"  # validation refuses a guess
 
 
-class Rule(NamedTuple):
+class AutoRule(NamedTuple):
     derive: Callable[[Sections], Any]
     placeholder: Any  # what the other rules see in place of `auto`
 
 
 AUTO = {
-    "steps": Rule(_steps, _FEW_STEPS),
-    "max_target_length": Rule(_row_length, _SHORT_ROW),
-    "learning_rate": Rule(_learning_rate, _SMALL_RATE),
-    "routed_bias_update_rate": Rule(_bias_update_rate, 0.001),
-    "load_balance_loss_weight": Rule(_balance_loss_weight, 0.0),
-    "monitor_mode": Rule(_monitor_mode, "min"),
+    "steps": AutoRule(_steps, _FEW_STEPS),
+    "max_target_length": AutoRule(_row_length, _SHORT_ROW),
+    "learning_rate": AutoRule(_learning_rate, _SMALL_RATE),
+    "routed_bias_update_rate": AutoRule(_bias_update_rate, 0.001),
+    "load_balance_loss_weight": AutoRule(_balance_loss_weight, 0.0),
+    "monitor_mode": AutoRule(_monitor_mode, "min"),
 }
 
 
 def derived_settings(config: Sections, auto_keys: Collection[str]) -> Settings:
-    origin = Origin("auto", Layer.DERIVED)
+    origin = Origin("auto", SetBy.DERIVED)
     settings = {key: Setting(AUTO[key].derive(config), origin) for key in auto_keys}
     if config.origins["tokenizer_path"].is_preset and not _needs_presets_tokenizer(config):
         settings["tokenizer_path"] = Setting("bytes", DEFAULT)
     registry = config.model_registry
     uploads_best = registry.registry and registry.registry_upload_mode == "only-best"
     if uploads_best and not config.checkpoint.checkpoint_keep_best:
-        origin = Origin("registry_upload_mode=only-best", Layer.DEFAULT)
+        origin = Origin("registry_upload_mode=only-best", SetBy.DEFAULT)
         settings["checkpoint_keep_best"] = Setting(1, origin)
     return settings
 

@@ -12,7 +12,7 @@ from durax.config.files import BUNDLED, default_config, default_settings, locate
 from durax.config.maxtext_keys import ALIASES
 from durax.config.phases import mistakes_in_phases
 from durax.config.schema import SECTION_OF_KEY
-from durax.config.settings import Layer, Origin, Setting, Settings, quoted
+from durax.config.settings import Origin, SetBy, Setting, Settings, quoted
 from durax.config.stored import REMOVED_KEYS, from_version_1, version_of
 from durax.config.unused import check_unused
 from durax.config.validation import conflicts, report, suggestion, unknown_key
@@ -156,7 +156,7 @@ def _preset(model_name: Setting | None, mistakes: list[str]) -> Settings:
     settings: Settings = {}
     for layer in _file_layers(f"{name}.yml", str(PRESETS), [], mistakes):
         settings |= _in_our_keys(layer, 0, {}, mistakes)
-    origin = Origin(f"the {name} preset", Layer.PRESET)
+    origin = Origin(f"the {name} preset", SetBy.PRESET)
     return {key: Setting(value, origin) for key, (value, _) in settings.items()}
 
 

@@ -10,7 +10,7 @@ import pydantic
 
 from durax.config.config import Config
 from durax.config.schema import SECTION_OF_KEY
-from durax.config.settings import DEFAULT, Layer, Origin, Setting, quoted
+from durax.config.settings import DEFAULT, Origin, SetBy, Setting, quoted
 from durax.config.validation import conflicts, report, suggestion
 from durax.config.values import Size
 from durax.errors import InputError
@@ -158,7 +158,7 @@ class _Reader:
 
 def _with_auto_fixed(config: Config) -> Config:
     """What a phase leaves unset carries over, and isn't derived again from what it sets."""
-    derived = (key for key, origin in config.origins.items() if origin.layer is Layer.DERIVED)
+    derived = (key for key, origin in config.origins.items() if origin.set_by is SetBy.DERIVED)
     return dataclasses.replace(
         config, origins={**config.origins, **dict.fromkeys(derived, DEFAULT)}
     )

@@ -35,7 +35,7 @@ KEPT_KEYS = tuple(
 )
 
 
-class Layer(enum.Enum):
+class SetBy(enum.Enum):
     DEFAULT = enum.auto()
     DERIVED = enum.auto()  # worked out from other keys, for a key left at `auto`
     PRESET = enum.auto()
@@ -46,7 +46,7 @@ class Layer(enum.Enum):
 @dataclasses.dataclass(frozen=True)
 class Origin:
     label: str
-    layer: Layer = Layer.USER
+    set_by: SetBy = SetBy.USER
     order: float = math.inf  # among the user's files, variables and arguments; later is higher
     file: str | None = None
 
@@ -55,14 +55,14 @@ class Origin:
 
     @property
     def is_default(self) -> bool:
-        return self.layer in (Layer.DEFAULT, Layer.DERIVED)
+        return self.set_by in (SetBy.DEFAULT, SetBy.DERIVED)
 
     @property
     def is_preset(self) -> bool:
-        return self.layer is Layer.PRESET
+        return self.set_by is SetBy.PRESET
 
 
-DEFAULT = Origin("the defaults", Layer.DEFAULT)
+DEFAULT = Origin("the defaults", SetBy.DEFAULT)
 
 
 class Setting(NamedTuple):
@@ -112,7 +112,7 @@ class Sections:
     def is_chosen(self, key: str) -> bool:
         """Whether the user set this key. vocab_size=-1 leaves the choice to others."""
         is_left_open = key == "vocab_size" and self.model.vocab_size == -1
-        return self.origins[key].layer is Layer.USER and not is_left_open
+        return self.origins[key].set_by is SetBy.USER and not is_left_open
 
     def awaits(self, key: str) -> bool:
         """Whether the weights or the state that the run starts from may yet bring this key."""

@@ -93,7 +93,7 @@ def _file_patterns(value: Any) -> Any:
     return value
 
 
-class Phase(dict[str, Any]):
+class PhaseKeys(dict[str, Any]):
     """One phase's keys, with their values as text. It hashes, as the rest of a config does."""
 
     def __hash__(self) -> int:  # type: ignore[override]
@@ -151,7 +151,7 @@ FileList = Annotated[
     TextList, BeforeValidator(lambda v: v.replace(";", ",") if isinstance(v, str) else v)
 ]
 Phases = Annotated[
-    tuple[Annotated[dict[str, Any], AfterValidator(Phase)], ...], BeforeValidator(_phases)
+    tuple[Annotated[dict[str, Any], AfterValidator(PhaseKeys)], ...], BeforeValidator(_phases)
 ]
 
 

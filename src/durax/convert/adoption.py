@@ -1,9 +1,11 @@
 """The settings that come with weights or with a run, beneath those that the user gave."""
 
+import os
 import re
 from collections.abc import Mapping
 from typing import Any
 
+from durax.checkpoint.folder import CheckpointFolder
 from durax.config import Config, ModelConfig, default_values
 from durax.config.config import absolute
 from durax.config.schema import ARCHITECTURE_KEYS
@@ -40,6 +42,23 @@ def adopt(config: Config, settings: Mapping[str, Any], source: str) -> Config:
     return adopted
 
 
+def where_the_run_is(config: Config) -> Config:
+    """A run's own config.yml means the run beside it, also after the folder was moved or copied."""
+    keys = ("base_output_directory", "run_name")
+    first, second = (config.origins[key].file for key in keys)
+    if not first or first != second or os.path.basename(first) != "config.yml":
+        return config
+    folder = absolute(os.path.dirname(first))
+    if folder == config.run_dir:
+        return config
+    saved = CheckpointFolder(f"{folder}/checkpoints").newest_config()
+    if not saved or any(saved[key] != getattr(config, key) for key in keys):
+        return config  # the user has edited the file to name another run
+    return config.updated(
+        dict(zip(keys, os.path.split(folder), strict=True)), config.origins[keys[0]]
+    )
+
+
 def is_same_path(given: str, saved: str) -> bool:
     """A run saves local paths in full, and names such as `bytes` as they are."""
     return saved in (given, absolute(given))
@@ -56,11 +75,14 @@ def _check_architecture(config: Config, keys: list[str], adopted: Config, source
     # One model has several spellings, so it is what the keys compute that has to agree.
     theirs, given = adopted.model, {key: getattr(config, key) for key in keys}
     described = config.model.model_copy(update={"vocab_size": theirs.vocab_size} | given)
-    if not differences(theirs, described):
+    if not differences(theirs, described) or not differences(
+        theirs, theirs.model_copy(update=given)
+    ):
         return
-    for key, value in given.items():
-        if differences(theirs, theirs.model_copy(update={key: value})):
-            raise cannot_change(config, key, adopted.values()[key], source)
+    unequal = [key for key in keys if given[key] != getattr(theirs, key)]
+    decisive = (k for k in unequal if differences(theirs, theirs.model_copy(update={k: given[k]})))
+    key = next(decisive, unequal[0])
+    raise cannot_change(config, key, adopted.values()[key], source)
 
 
 def cannot_change(config: Config, key: str, value: Any, source: str) -> ConfigError:

@@ -3,7 +3,6 @@
 import logging
 
 from durax import storage
-from durax.checkpoint.files import files_at, names_in
 from durax.config import Config, DataConfig
 from durax.convert.hf.files import TOKENIZER, TOKENIZER_MODEL, read_side_files
 from durax.data.tokenizer import HuggingFaceTokenizer, load_tokenizer
@@ -29,24 +28,20 @@ def keep_tokenizer(config: Config) -> None:
     except RetryableError as error:
         # A host with no network may have the tokenizer in its cache, and nothing else.
         logger.warning("An export may lack the tokenizer's chat template and settings: %s", error)
-        files = (read_side_files(kept) if names_in(kept) else {}) | files
+        files = (read_side_files(kept) if storage.names(kept) else {}) | files
     for name, content in files.items():
         storage.write_atomically(f"{kept}/{name}", content)
-    with storage.retryable(f"tidy {kept}"):
-        held = files_at(kept).sizes(kept) if names_in(kept) else {}
-        for name in held.keys() - files.keys():
-            storage.path(f"{kept}/{name}").unlink()
+    for name in storage.sizes(kept).keys() - files.keys():
+        storage.remove(f"{kept}/{name}")
 
 
 def copy_kept_tokenizer(kept: str, destination: str) -> None:
-    for name in files_at(kept).sizes(kept):
-        content = storage.path(f"{kept}/{name}").read_bytes()
-        storage.write_atomically(f"{destination}/{_FOLDER}/{name}", content)
+    storage.copy(kept, f"{destination}/{_FOLDER}")
 
 
 def kept_tokenizer(run_dir: str) -> str | None:
     """The folder of the run's copy, if it has one."""
-    return f"{run_dir}/{_FOLDER}" if names_in(f"{run_dir}/{_FOLDER}") else None
+    return f"{run_dir}/{_FOLDER}" if storage.names(f"{run_dir}/{_FOLDER}") else None
 
 
 def stand_in(data: DataConfig, run_dir: str) -> str | None:

@@ -3,7 +3,6 @@
 import dataclasses
 import logging
 import math
-import os
 from typing import Any
 
 from durax.checkpoint.folder import CheckpointFolder
@@ -12,7 +11,7 @@ from durax.config import Config, stored
 from durax.config.schema import MESH_AXES, TOKENIZER_KEYS
 from durax.config.settings import DEFAULT, KEPT_KEYS, Setting
 from durax.config.stored import HUB_KEYS, kept_values
-from durax.convert.adoption import names_start
+from durax.convert.adoption import names_start, where_the_run_is
 from durax.convert.sources import Weights, checkpoint_weights, is_users_model, open_weights
 from durax.data.tokenizer import Tokenizer, load_tokenizer
 from durax.errors import InputError
@@ -39,7 +38,7 @@ def with_weights_settings(config: Config, weights: Weights) -> Config:
 
 
 def find_weights(config: Config) -> tuple[Config, Weights]:
-    config = _where_the_run_is(config)
+    config = where_the_run_is(config)
     weights = _open(config)
     averaged = "moving average" if config.checkpoint.use_ema_weights else "weights"
     logger.info("Using the %s of %s", averaged, weights.source)
@@ -98,16 +97,6 @@ def _open(config: Config) -> Weights:
             "that you trained with, or load_parameters_path."
         )
     return checkpoint_weights(open_checkpoint(run_dir), config.checkpoint.use_ema_weights)
-
-
-def _where_the_run_is(config: Config) -> Config:
-    """A run's own config.yml means the run beside it, also after the folder was moved."""
-    files = {config.origins[key].file for key in ("base_output_directory", "run_name")}
-    folder, name = os.path.split(files.pop() or "")
-    if files or name != "config.yml" or not os.path.isdir(os.path.join(folder, "checkpoints")):
-        return config
-    base, run_name = os.path.split(os.path.abspath(folder))
-    return config.replace(base_output_directory=base, run_name=run_name)
 
 
 def matching_tokenizer(config: Config) -> Tokenizer:

@@ -19,7 +19,7 @@ from durax.config.division import BATCH_KEYS, stored_batch_devices
 from durax.config.schema import TOKENIZER_KEYS
 from durax.config.settings import DEFAULT, Setting
 from durax.config.stored import kept_values
-from durax.convert.adoption import adopt, cannot_change, is_same_path, names_start
+from durax.convert.adoption import adopt, cannot_change, is_same_path, names_start, where_the_run_is
 from durax.convert.kept_tokenizer import kept_tokenizer, stand_in
 
 if TYPE_CHECKING:
@@ -35,6 +35,7 @@ _START_PATHS = ("load_parameters_path", "load_full_state_path")
 
 def resolve(config: Config) -> Config:
     """The config as `durax train` would use it now. What that would refuse is refused."""
+    config = where_the_run_is(config)
     manifest = newest_manifest(config.run_dir) if config.checkpoint.enable_checkpointing else None
     return resume(config, manifest.config) if manifest else begin(config)[0]
 
@@ -70,7 +71,7 @@ def begin(config: Config) -> tuple[Config, "Source"]:
         return config.resolved({}, config.run_dir), None
     if isinstance(source, SavedCheckpoint):
         run_dir = source.path.rpartition("/checkpoints/")[0]
-        config = _go_on(config, branch_values(config, source), source.path, run_dir)
+        config = _go_on(config, _branch_values(config, source), source.path, run_dir)
         return _pinned(config, "load_full_state_path", source), source
     from durax.convert.sources import Weights, maxtext_weights
 
@@ -103,7 +104,7 @@ def open_start(config: Config) -> "Source":
     return checkpoint
 
 
-def branch_values(config: Config, checkpoint: SavedCheckpoint) -> dict[str, Any]:
+def _branch_values(config: Config, checkpoint: SavedCheckpoint) -> dict[str, Any]:
     """The stored values that a branch goes on from.
 
     One that has a length of its own leaves the trunk's campaign, with the settings of the phase
