@@ -116,6 +116,7 @@ num_experts: 1                   # more than 1 makes the MLPs mixtures of expert
 num_experts_per_tok: 1           # experts that each token visits
 base_moe_mlp_dim: -1             # width of one expert; -1 takes base_mlp_dim
 normalize_expert_weights: true   # the chosen experts' weights sum to 1
+straight_through_router: true    # with one expert a token that weight is always 1; let the router learn all the same
 first_num_dense_layers: 0        # leading layers that keep a plain MLP of base_mlp_dim
 shared_experts: 0                # further experts that every token visits
 base_shared_expert_mlp_dim: -1   # width of one shared expert; -1 takes that of the others
@@ -134,7 +135,7 @@ mtp_loss_scaling_factor: 0.1     # weight of their mean loss
 # ---- Execution
 dtype: auto                      # of the arithmetic: float32, bfloat16, float16; auto is float32 on CPU, else bfloat16
 weight_dtype: float32            # of the stored parameters
-grad_dtype: float32              # of the gradients
+grad_dtype: float32              # in which devices and microbatches add up the gradients
 quantization: ""                 # 8-bit products in the layers: fp8 (GPU, TPU7x) or int8 (TPU); a CPU emulates both
 matmul_precision: default        # high or highest make float32 products exact on accelerators
 attention: autoselected          # dot_product, blockwise, splash (TPU), cudnn or triton (GPU); flash is autoselected
@@ -198,6 +199,7 @@ adam_eps_root: 0.0               # added under that root
 adam_weight_decay: 0.1           # decoupled weight decay; norms and biases never decay
 adamw_mask: []                   # regular expressions for more parameters that don't decay
 trainable_parameters_mask: []    # regular expressions for the parameters that train; empty trains all
+optax_stacked_layers: false      # give an Optax optimizer the arrays as stored, with layers stacked, not each matrix alone
 mu_dtype: ""                     # of the first moment; empty takes weight_dtype
 muon_beta: 0.95                  # Muon's momentum
 muon_weight_decay: 0.0           # weight decay of the matrices that Muon updates

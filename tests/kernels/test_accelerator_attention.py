@@ -94,7 +94,7 @@ def test_triton_matches_the_reference_on_a_gpu(dtype, head_dim, window, soft_cap
 @pytest.mark.parametrize("window", [0, 200])
 @pytest.mark.parametrize(
     ("kernel", "documents"),
-    [("cudnn", 1), ("cudnn_packed", 3), ("cudnn_packed", 99), ("cudnn_by_head", 99)],
+    [("cudnn", 1), ("cudnn_packed", 3), ("cudnn_packed", 99)],
 )
 def test_cudnn_matches_the_reference_on_a_gpu(head_dim, window, kernel, documents):
     if documents > 1 and gpu_generation(jax.devices()[0]) < (9, 0):
@@ -132,7 +132,7 @@ def like_cudnn(arrays, sequences, window, saved=None):
 
 @pytest.mark.parametrize(
     ("kernel", "most_documents", "value_dim"),
-    [("cudnn", [1], 8), ("cudnn_packed", [1, 3, 400], 4), ("cudnn_by_head", [9], 4)],
+    [("cudnn", [1], 8), ("cudnn_packed", [1, 3, 400], 4)],
 )
 def test_cudnn_is_given_every_document_however_many(monkeypatch, kernel, most_documents, value_dim):
     monkeypatch.setattr(jax_internals, "cudnn_attention", like_cudnn)
@@ -170,7 +170,6 @@ def test_cudnns_lists_are_those_that_jax_would_make():
         ("triton", AbstractDevice("NVIDIA H100", None, "gpu"), "cuda", "xla.gpu.triton", 3),
         # Forward and backward for the first round, and both and a forward again for later ones.
         ("cudnn_packed", AbstractDevice("NVIDIA H100", None, "gpu"), "cuda", "__cudnn$fmha", 5),
-        ("cudnn_by_head", AbstractDevice("NVIDIA H100", None, "gpu"), "cuda", "__cudnn$fmha", 5),
     ],
 )
 @pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")

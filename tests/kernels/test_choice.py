@@ -143,6 +143,18 @@ def test_a_planted_kernel_is_passed_over(kernel, warning, monkeypatch, tmp_path,
     assert "assembly" not in caplog.text
 
 
+def test_a_named_kernel_that_is_wrong_is_refused(monkeypatch, tmp_path):
+    plant(ignores_documents, monkeypatch.setattr)
+    with pytest.raises(ConfigError, match=r"attention=triton .*is wrong.*attention=autoselected"):
+        choose(tmp_path, attention="triton")
+
+
+def test_a_run_resumes_though_its_kernel_is_gone(caplog):
+    with caplog.at_level(logging.INFO, "durax"):
+        Execution.choose(load_config(vocab_size=256), absent(H100), {"attention": "cudnn_by_head"})
+    assert "Attention: cudnn_packed (it was cudnn_by_head, so the last bits" in caplog.text
+
+
 def test_verdicts_are_cached_and_a_resume_keeps_its_kernel(monkeypatch, tmp_path, caplog):
     plant(ignores_documents, monkeypatch.setattr)
     record = json.loads(json.dumps(choose(tmp_path).record()))
@@ -180,15 +192,13 @@ def test_cudnn_is_passed_over_for_a_workspace_that_is_too_large(monkeypatch, tmp
     monkeypatch.setattr("durax.kernels.cudnn_attention.cudnn_packed_attention", holding_every_score)
     monkeypatch.setattr(self_check, "memory_bytes", lambda device: 80e9)
 
-    def fault(length, kernel="cudnn_packed"):
+    def fault(length):
         config = tiny_config(tmp_path, dataset_type="files", max_target_length=length)
         job = jobs.AttentionJob.of(config, absent(CPU).shape, "float32")
-        return self_check.find_fault(job, kernel, jax.devices()[0], {})
+        return self_check.find_fault(job, "cudnn_packed", jax.devices()[0], {})
 
     assert fault(1024) is None
-    whole, by_head = (fault(32768, kernel).split() for kernel in ("cudnn_packed", "cudnn_by_head"))
-    assert whole[2:5] == ["GB", "of", "workspace"]
-    assert float(by_head[1]) < 0.6 * float(whole[1])  # there are two key-value heads
+    assert "GB of workspace" in fault(32768)
 
 
 ONE_WRONG_HOST = """

@@ -3,8 +3,13 @@ import numpy as np
 import pytest
 
 import durax
+from durax.data.batch import NO_LOSS
 from tests.helpers import read_lines, tiny_config
 from tests.model.architectures import MODELS, new_model, packed_batch, random_params, run
+from tests.steps import Driver, assert_close, on_host
+from tests.steps import packed_batch as step_rows
+
+SHALLOW = {"base_num_decoder_layers": 1}
 
 
 def test_each_routers_bias_moves_against_its_own_load_and_stays_in_float32():
@@ -26,6 +31,40 @@ def test_random_routing_spreads_tokens_that_the_router_would_not():
     load = run(model, model.loss, params, packed_batch())[1]["expert_load"]
     np.testing.assert_allclose(load, load.mean(), rtol=0.25)
     assert (load[0] != load[1]).any()
+
+
+def router_gradient(**settings):
+    model = new_model(num_experts=4, load_balance_loss_weight=0, **SHALLOW, **settings)
+    with_gradients = jax.value_and_grad(model.loss, has_aux=True)
+    (loss, _), gradients = run(model, with_gradients, random_params(model), packed_batch())
+    return loss, np.abs(gradients["layers"]["mlp"]["router"]["kernel"]).max()
+
+
+@pytest.mark.parametrize("scores", ["softmax", pytest.param("sigmoid", marks=pytest.mark.slow)])
+def test_a_top_1_router_learns_though_its_weight_is_always_1(scores):
+    loss, gradient = router_gradient(routed_score_func=scores)
+    plain_loss, rounding = router_gradient(routed_score_func=scores, straight_through_router=False)
+    assert loss == pytest.approx(plain_loss, rel=1e-6)
+    assert rounding < 1e-4 and gradient > 0.1
+
+
+def test_masking_the_prompts_changes_neither_the_balancing_loss_nor_its_gradient():
+    # Without a straight-through gradient, only the balancing loss moves a top-1 router.
+    settings = {"num_experts": 4, "straight_through_router": False, "load_balance_loss_weight": 1}
+    settings |= {"opt_type": "sgd", "gradient_clipping_threshold": 0}
+    driver = Driver("microbatches=2", **settings, **SHALLOW)
+    first = on_host(driver.start())
+
+    def after_a_step(prompt_length):
+        rows = step_rows(0)
+        rows.targets[:12, :prompt_length] = NO_LOSS
+        state, history = driver.run(driver.place(first), [rows], rate=1.0)
+        return history["moe_lb_loss"], state["params"]["layers"]["mlp"]["router"]["kernel"]
+
+    whole, masked = after_a_step(0), after_a_step(30)
+    assert 1 < whole[0] < 2
+    assert np.abs(whole[1] - first["params"]["layers"]["mlp"]["router"]["kernel"]).max() > 0.01
+    assert_close(masked, whole, atol=1e-5)
 
 
 def busiest_load(folder, text, rate, steps):

@@ -86,12 +86,13 @@ def test_rounding_is_the_same_on_any_mesh():
 
 
 def test_the_average_follows_its_formula_and_leaves_the_weights_alone():
-    driver = Driver(model=Bigram, ema_decay=0.75)
+    driver = Driver(model=Bigram, ema_decay=0.15)
     state = driver.start()
     expected = on_host(state["params"])
-    for step in range(3):
+    # Nothing of the random start is left after the first step. From the third, the decay holds.
+    for step, share in enumerate([1, 0.9, 0.85]):
         state, _ = driver.run(state, [step], rate=0.1)
-        expected = optax.incremental_update(on_host(state["params"]), expected, 0.25)
+        expected = optax.incremental_update(on_host(state["params"]), expected, share)
     assert_close(state["ema"], expected, atol=1e-6)
 
     without = Driver(model=Bigram)
@@ -113,15 +114,15 @@ def test_frozen_parameters_stay_and_have_no_state(optimizer):
 
 
 @pytest.mark.parametrize("key", ["adamw_mask", "trainable_parameters_mask"])
-def test_a_pattern_that_matches_nothing_warns(key, caplog):
-    TrainStep(*configure(**{key: ["token_embedder", "mlp/up"]}))
-    (warning,) = [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
-    assert all(word in warning for word in (key, "`token_embedder`", "embedding/tokens"))
+def test_a_pattern_that_matches_nothing_is_refused(key):
+    with pytest.raises(ConfigError, match=f"{key}.*`token_embedder` matches no.*embedding/tokens"):
+        TrainStep(*configure(**{key: ["mlp/up", "token_embedder"]}))
 
 
-def test_freezing_everything_is_refused():
-    with pytest.raises(ConfigError, match=r"trainable_parameters_mask.*nothing would be trained"):
-        TrainStep(*configure(trainable_parameters_mask=["indexer"]))
+def test_float16_gradients_need_the_loss_scale():
+    with pytest.raises(ConfigError, match=r"grad_dtype=float16.*underflow"):
+        TrainStep(*configure(grad_dtype="float16", dtype="bfloat16"))
+    TrainStep(*configure(grad_dtype="float16", dtype="float16"))
 
 
 def test_state_that_is_split_over_data_and_offloaded_gives_the_same_losses():

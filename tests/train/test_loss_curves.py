@@ -17,7 +17,12 @@ from tests.helpers import losses, tiny_config
 CURVES = Path(__file__).with_name("loss_curves.json")
 RECIPES = {
     "llama": {},
-    "muon_with_experts": {"opt_type": "muon", "num_experts": 4, "num_experts_per_tok": 2},
+    "muon_with_experts": {
+        "opt_type": "muon",
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "load_balance_loss_weight": 0,
+    },
 }
 
 

@@ -183,9 +183,9 @@ def test_what_needs_our_own_decoder_or_optimizer_says_so():
         TrainStep(*configure(mup_base_emb_dim=16), None, optax.lion)
 
 
-def test_keys_of_our_own_rules_are_said_to_be_ignored(caplog):
-    TrainStep(*configure(adam_weight_decay=0.2, learning_rate=0.1), Bigram, optax.lion)
-    assert "ignores adam_weight_decay. " in caplog.text
+def test_keys_of_our_own_rules_are_refused():
+    with pytest.raises(ConfigError, match=r"^adam_weight_decay=0.2 [^,]*: an Optax optimizer"):
+        TrainStep(*configure(adam_weight_decay=0.2, learning_rate=0.1), Bigram, optax.lion)
 
 
 def test_a_stored_rate_follows_the_schedule():
@@ -214,8 +214,10 @@ def test_what_acts_inside_our_layers_is_refused(key, value):
         TrainStep(*configure(**{key: value}), Bigram)
 
 
-def test_settings_that_a_module_has_to_apply_itself_are_warned_of(caplog):
+def test_settings_that_a_module_has_to_apply_itself_are_not_passed_over(caplog):
     TrainStep(*configure(dtype="auto"), Bigram)
     assert "your module" not in caplog.text
-    TrainStep(*configure(dtype="bfloat16", remat_policy="full"), Bigram)
-    assert "dtype, remat_policy: no effect on your module" in caplog.text
+    TrainStep(*configure(remat_policy="full"), Bigram)
+    assert "remat_policy: no effect on your module" in caplog.text
+    with pytest.raises(ConfigError, match=r"dtype=bfloat16.*your module doesn't.*dtype=auto"):
+        TrainStep(*configure(dtype="bfloat16"), Bigram)

@@ -102,6 +102,7 @@ class ModelConfig(Section):
     num_experts_per_tok: Size
     base_moe_mlp_dim: SizeOrAuto
     normalize_expert_weights: bool
+    straight_through_router: bool
     first_num_dense_layers: Count
     shared_experts: Annotated[Count, OrZero, synonyms(false="0")]
     base_shared_expert_mlp_dim: SizeOrAuto
@@ -183,6 +184,7 @@ _NOT_ARCHITECTURE = (
     "dropout_rate",
     "dense_init_scale",
     "load_balance_loss_weight",
+    "straight_through_router",
     "use_random_routing",
     "gdn_chunk_size",
     "zero_init_output_projections",

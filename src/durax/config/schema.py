@@ -98,6 +98,7 @@ class OptimizerConfig(Section):
     adam_weight_decay: NonNegative
     adamw_mask: TextList
     trainable_parameters_mask: TextList
+    optax_stacked_layers: bool
     mu_dtype: Annotated[Literal["", FloatType], ShortTypeNames, OrEmpty]
     muon_beta: Decay
     muon_weight_decay: NonNegative

@@ -76,6 +76,10 @@ def from_version_1(old: Mapping[str, Any]) -> dict[str, Any]:
         for key, value in old.items()
         if key not in REMOVED_KEYS and str(value).lower() not in _DEFAULTS_OF_1.get(key, ())
     }
+    # Trainer(optimizer=...) leaves no trace in a config, so any run may hold such Optax state.
+    values["optax_stacked_layers"] = True
+    if str(values.get("num_experts", 1)) != "1" and str(values.get("num_experts_per_tok")) == "1":
+        values["straight_through_router"] = False
     if "registry_uri" in values:
         uri = without_passwords(str(values["registry_uri"]))
         values["registry_uri"] = uri.replace(HIDDEN, "${REGISTRY_PASSWORD}")

@@ -10,11 +10,7 @@ from durax.kernels.context_parallel import on_whole_rows
 from durax.parallel.sharding import mesh_axes, on_each_shard, spec
 
 # A kernel is the function `NAME_attention`, in the module of that name or in one of these.
-_MODULES = {
-    "dot_product": "masking",
-    "cudnn_packed": "cudnn_attention",
-    "cudnn_by_head": "cudnn_attention",
-}
+_MODULES = {"dot_product": "masking", "cudnn_packed": "cudnn_attention"}
 
 
 def attention(

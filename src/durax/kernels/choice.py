@@ -40,15 +40,16 @@ class Chooser:
         return self.mesh.devices.flat[0]
 
     def attention(self, job: AttentionJob, earlier: str | None = None) -> str:
-        """The kernel that the config names, which isn't checked, or else the fastest."""
+        """The kernel that the config names, or else the fastest."""
         named = self.config.execution.attention
         if named == "autoselected":
             kernel = self.fastest(job, earlier)
         else:
             kernel = job.cudnn if named == "cudnn" else named
-            if obstacle := job.obstacle(kernel, self._device):
-                problem = f"{named} {obstacle}. Use attention=autoselected"
-                raise self.config.error(problem, "attention")
+            fault = job.obstacle(kernel, self._device) or self._fault(job, kernel)
+            # A large workspace is the user's to accept. A wrong result is not.
+            if fault and self_check.TOO_LARGE not in fault:
+                raise self.config.error(f"{named} {fault}. Use attention=autoselected", "attention")
             is_interpreted = self._device.platform == "cpu" and kernel in ("splash", "triton")
             _report(job, kernel, ["interpreted, which is slow"] if is_interpreted else [])
         if kernel.startswith("cudnn") and not is_attached_accelerator(self._device):

@@ -51,28 +51,6 @@ def cudnn_packed_attention(
     return _attend(arrays, documents, window).swapaxes(1, 2)[..., : value.shape[-1]]
 
 
-def cudnn_by_head_attention(
-    query: Array,
-    key: Array,
-    value: Array,
-    segment_ids: Array,
-    window: int = 0,
-    soft_cap: float = 0.0,
-    sinks: None = None,
-) -> Array:
-    """Packed rows, one key-value head at a time, in that share of cuDNN's workspace."""
-    rows, kv_heads, length, _ = key.shape
-    by_head = [
-        x.reshape(rows, kv_heads, -1, length, x.shape[-1]).swapaxes(0, 1)
-        for x in (query, key, value)
-    ]
-    attend = functools.partial(
-        cudnn_packed_attention, segment_ids=segment_ids, window=window, soft_cap=soft_cap
-    )
-    output = jax.lax.map(lambda own: attend(*own), by_head)
-    return jax.lax.collapse(output.swapaxes(0, 1), 1, 3)
-
-
 def _documents_a_round(rows: int, length: int) -> int:
     """Enough for web text, whose documents average about 500 tokens."""
     return rows * min(length // 384 + 2, 24)

@@ -69,8 +69,7 @@ class AttentionJob:
 
     def candidates(self, platform: str) -> tuple[str, ...]:
         """The fastest first."""
-        in_less_memory = ["cudnn_by_head"] if self.is_packed and self.size[1] > 1 else []
-        own = {"tpu": ("splash",), "gpu": (self.cudnn, *in_less_memory, "triton")}
+        own = {"tpu": ("splash",), "gpu": (self.cudnn, "triton")}
         return *own.get(platform, ()), "blockwise"
 
     def obstacle(self, kernel: str, device: Any) -> str | None:

@@ -39,12 +39,11 @@ def remembered_fault(
     hardware = device.device_kind, device.client.platform_version, memory_bytes(device)
     situation = repr((job, kernel, hardware, sorted(options.items()), flags, _software()))
     name = hashlib.sha256(situation.encode()).hexdigest()[:32]
-    file = storage.path(cache_folder) / "kernel_verdicts" / f"{name}.json" if cache_folder else None
+    file = os.path.join(cache_folder, "kernel_verdicts", f"{name}.json") if cache_folder else None
     if name not in _verdicts and file:
         # A cache that can't be read or written only costs the time of the check.
-        with contextlib.suppress(DuraxError, ValueError, KeyError, TypeError):
-            with storage.retryable(f"read {file}"):
-                stored = json.loads(file.read_text())
+        with contextlib.suppress(DuraxError, OSError, ValueError, KeyError, TypeError):
+            stored = json.loads(storage.read(file))
             if stored["version"] == _VERDICT_VERSION:
                 _verdicts[name] = _with_its_place(stored["fault"], file)
     if name in _verdicts:
@@ -63,8 +62,8 @@ def remembered_fault(
     return _verdicts[name]
 
 
-def _with_its_place(fault: str | None, file: Any) -> str | None:
-    return fault and f"{fault} (delete {file.parent} to check it again)"
+def _with_its_place(fault: str | None, file: str) -> str | None:
+    return fault and f"{fault} (delete {os.path.dirname(file)} to check it again)"
 
 
 def find_fault(job: Job, kernel: str, device: Any, options: Mapping[str, Any]) -> str | None:

@@ -25,8 +25,12 @@ class Attention(nnx.Module):
         # Each key-value head sits beside its queries, so tensor parallelism splits them together.
         # With an output gate, each query is followed by its gate.
         queries = config.num_query_heads // config.num_kv_heads
-        parts = 2 * queries if config.attention_output_gate else queries, 1, 1
-        fused = {"heads": config.num_kv_heads, "fused": sum(parts), **head}
+        parts = {
+            "query": queries * (2 if config.attention_output_gate else 1),
+            "key": 1,
+            "value": 1,
+        }
+        fused = {"heads": config.num_kv_heads, "fused": sum(parts.values()), **head}
         self.qkv = Linear(config, embed, fused, draws, config.attention_bias, parts)
         self.query_norm = _head_norm(config, config.num_query_heads)
         self.key_norm = _head_norm(config, config.num_kv_heads)

@@ -29,11 +29,12 @@ class DeltaNet(nnx.Module):
         group = value_heads // config.gdn_num_key_heads
         # A key head's query, key and values, which pass through the convolution.
         self.widths = (*[config.gdn_key_head_dim] * 2, group * config.gdn_value_head_dim)
-        parts = (*self.widths, self.widths[-1])  # and the gates of its outputs
-        self.qkv = Linear(config, embed, {**heads, "fused": sum(parts)}, draws, parts=parts)
+        parts = dict(zip(("query", "key", "value"), self.widths, strict=True), gate=self.widths[-1])
+        fused = {**heads, "fused": sum(parts.values())}
+        self.qkv = Linear(config, embed, fused, draws, parts=parts)
         # For each value head: how strongly a token writes, and how long a step of time it takes.
-        controls = {**heads, "fused": 2 * group}
-        self.controls = Linear(config, embed, controls, draws, parts=(group, group))
+        controls, parts = {**heads, "fused": 2 * group}, {"strength": group, "step": group}
+        self.controls = Linear(config, embed, controls, draws, parts=parts)
         taps = {"channels": heads["heads"] * sum(self.widths), "taps": config.gdn_conv_kernel_dim}
         layout = Layout(tuple(taps), "vector")
         self.convolution = random_normal(draws, taps, config.gdn_conv_kernel_dim**-0.5, layout)

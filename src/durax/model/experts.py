@@ -15,7 +15,7 @@ from durax.model.context import Context, Statistics
 from durax.model.draws import HashRng
 from durax.model.execution import Execution
 from durax.model.expert_parallel import visit_split_experts
-from durax.model.layers import Layout, Linear, activate
+from durax.model.layers import Layout, Linear, activate, mlp_parts
 from durax.model.mlp import Mlp
 from durax.model.routing import Routes, route
 from durax.parallel.sharding import constrain, gathered, mesh_axes, on_each_shard, spec, spec_in_use
@@ -40,7 +40,7 @@ class Experts(nnx.Module):
         experts, width = {"experts": config.num_experts}, {"expert_embed": config.emb_dim}
         mlp, count = {"mlp": config.mlp_dim}, len(config.mlp_activations)
         fused = {"fused": count, **mlp}
-        self.up = Linear(config, width, fused, draws, bias, parts=(1,) * count, copies=experts)
+        self.up = Linear(config, width, fused, draws, bias, mlp_parts(config), copies=experts)
         self.down = Linear(config, mlp, width, draws, bias, copies=experts, is_output=True)
         # Several shared experts compute what one wider MLP does.
         self.shared = Mlp(config, config.shared_mlp_dim, draws) if config.shared_experts else None

@@ -3,10 +3,11 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.typing import ArrayLike
 
@@ -40,13 +41,51 @@ class Layout:
     # A matrix's last axes are its inputs, then its outputs.
     input_axes: int = 0
     output_axes: int = 0
-    # Along the axis named `fused`, the sizes of the matrices that share one product.
+    # Along the axis named `fused`, the sizes and the names of the matrices that share one product.
     parts: tuple[int, ...] = ()
+    part_names: tuple[str, ...] = ()
     # Whether its inputs stay as many when the model is widened, whatever their names say.
     has_fixed_inputs: bool = False
 
     def names(self, ndim: int) -> tuple[str, ...]:
         return ("layers",) * (ndim - len(self.axes)) + self.axes
+
+    def stack_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        """The sizes of the leading axes, which count layers and experts."""
+        own_axes = self.input_axes + self.output_axes or len(self.axes)
+        return tuple(shape[: len(shape) - own_axes])
+
+    def split(self, array: jax.Array) -> list[jax.Array]:
+        """Each fused part as `[*stack, inputs, outputs]`, or for a bias as `[*stack, outputs]`."""
+        if not self.output_axes:
+            return [array]
+        parts = [array]
+        if self.parts:
+            parts = jnp.split(array, np.cumsum(self.parts[:-1], dtype=int), self._fused_axis)
+        stack = self.stack_shape(array.shape)
+        inputs = [math.prod(array.shape[len(stack) : -self.output_axes])] if self.input_axes else []
+        return [part.reshape(*stack, *inputs, -1) for part in parts]
+
+    def join(self, parts: Sequence[jax.Array], shape: Sequence[int]) -> jax.Array:
+        """Undoes `split`."""
+        if not self.parts:
+            return parts[0].reshape(shape)
+        part_shape = list(shape)
+        part_shape[self._fused_axis] = -1
+        return jnp.concatenate([part.reshape(part_shape) for part in parts], self._fused_axis)
+
+    def part_axes(self, ndim: int) -> tuple[str, ...]:
+        """The names of the axes that `split` gives. Joined axes are named after their first."""
+        names = self.names(ndim)
+        if not self.output_axes:
+            return names
+        stack = ndim - self.input_axes - self.output_axes
+        outputs = next((name for name in names[-self.output_axes :] if name != "fused"), "fused")
+        return *names[: stack + bool(self.input_axes)], outputs
+
+    @property
+    def _fused_axis(self) -> int:
+        return self.axes.index("fused") - len(self.axes)
 
 
 def vector(axes: Axes, value: ArrayLike = 0.0) -> nnx.Param:
@@ -67,20 +106,23 @@ class Linear(nnx.Module):
         outputs: Axes,
         draws: HashRng,
         bias: bool = False,
-        parts: tuple[int, ...] = (),
+        parts: Axes | None = None,  # the matrices along the axis `fused`
         copies: Axes | None = None,
         is_output: bool = False,  # whether it is the last matrix before the residual sum
         has_fixed_inputs: bool = False,
     ) -> None:
-        copies = copies or {}
+        copies, parts = copies or {}, parts or {}
         axes = {**copies, **inputs, **outputs}
         deviation = math.sqrt(config.dense_init_scale / math.prod(inputs.values()))
         if is_output and config.zero_init_output_projections:
             deviation = 0.0
-        layout = Layout(tuple(axes), "matrix", len(inputs), len(outputs), parts, has_fixed_inputs)
+        fused = tuple(parts.values()), tuple(parts)
+        layout = Layout(tuple(axes), "matrix", len(inputs), len(outputs), *fused, has_fixed_inputs)
+        bias_layout = Layout((*copies, *outputs), "vector", 0, len(outputs), *fused)
+        zeros = jnp.zeros((*copies.values(), *outputs.values()))
         self.input_axes = len(inputs)
         self.kernel = random_normal(draws, axes, deviation, layout)
-        self.bias = vector({**copies, **outputs}) if bias else None
+        self.bias = nnx.Param(zeros, role=bias_layout) if bias else None
 
     def __call__(self, x: jax.Array, execution: Execution, quantize: bool = True) -> jax.Array:
         quantization = execution.quantization if quantize else ""
@@ -112,6 +154,10 @@ def new_norm(config: ModelConfig, width: int) -> Norm:
     centred = config.normalization_type == "layernorm"
     epsilon, unit_offset = config.normalization_layer_epsilon, config.normalization_unit_offset
     return Norm(width, epsilon, unit_offset, centred)
+
+
+def mlp_parts(config: ModelConfig) -> Axes:
+    return {"gate": 1, "up": 1} if len(config.mlp_activations) == 2 else {}
 
 
 # Cheap to compute again, and its intermediate arrays are the largest in a layer.

@@ -7,7 +7,7 @@ from jax.ad_checkpoint import checkpoint_name
 from durax.config import ModelConfig
 from durax.model.context import Context, Statistics
 from durax.model.draws import HashRng
-from durax.model.layers import Linear, activate
+from durax.model.layers import Linear, activate, mlp_parts
 from durax.parallel.sharding import constrain
 
 
@@ -16,7 +16,7 @@ class Mlp(nnx.Module):
         self.activations, self.limit = config.mlp_activations, config.mlp_activations_limit
         embed, mlp, count = {"embed": config.emb_dim}, {"mlp": width}, len(self.activations)
         fused = {"fused": count, **mlp}
-        self.up = Linear(config, embed, fused, draws, config.mlp_bias, parts=(1,) * count)
+        self.up = Linear(config, embed, fused, draws, config.mlp_bias, mlp_parts(config))
         self.down = Linear(config, mlp, embed, draws, config.mlp_bias, is_output=True)
 
     def __call__(

@@ -96,6 +96,7 @@ class Model:
         z_loss: float = 0.0,
         dropout_keys: jax.Array | None = None,
         health: bool = False,
+        target_share: jax.Array | float = 1.0,  # of the step's tokens, those that have a loss
     ) -> tuple[jax.Array, Sums]:
         """The objective, in which each target counts `token_weight`, and unweighted sums.
 
@@ -116,7 +117,8 @@ class Model:
             statistics = jax.tree.map(lambda a, b: jnp.concatenate([a, b[None]]), statistics, more)
 
         if self.expert_layers:
-            balance = config.load_balance_loss_weight * statistics["balance"].mean()
+            # Prompts are routed too, so this is a mean over all tokens and not over the targets.
+            balance = config.load_balance_loss_weight * target_share * statistics["balance"].mean()
             objective += token_weight * balance
             sums |= {"moe_lb_loss": balance, "expert_load": statistics["load"]}
         return objective, sums

@@ -26,7 +26,7 @@ def route(
 ) -> Routes:
     if config.routed_score_func == "sigmoid":
         scores = jax.nn.sigmoid(logits)
-        probabilities = _normalized(scores)
+        probabilities = scores / _total(scores)
     else:
         scores = probabilities = jax.nn.softmax(logits)
 
@@ -42,14 +42,18 @@ def route(
     chosen = jax.nn.one_hot(choices, config.num_experts)  # [batch, length, choice, expert]
     weights = (chosen * scores[:, :, None]).sum(-1)
     if config.normalize_expert_weights:
-        weights = _normalized(weights)
+        # One weight over itself is 1 whatever the router says. With a constant divisor it still
+        # is, but the router gets the gradient of the weight's logarithm.
+        is_straight_through = config.num_experts_per_tok == 1 and config.straight_through_router
+        total = _total(weights)
+        weights /= jax.lax.stop_gradient(total) if is_straight_through else total
     statistics = _balance(chosen.sum(2), probabilities, context.is_token[..., None])
     return Routes(choices, weights * config.routed_scaling_factor, statistics)
 
 
-def _normalized(x: jax.Array) -> jax.Array:
+def _total(x: jax.Array) -> jax.Array:
     # Sigmoids can all be 0. The gradient squares this floor, which float32 must still hold.
-    return x / jnp.maximum(x.sum(-1, keepdims=True), 1e-18)
+    return jnp.maximum(x.sum(-1, keepdims=True), 1e-18)
 
 
 def _within_best_groups(config: ModelConfig, appeal: jax.Array) -> jax.Array:

@@ -12,7 +12,7 @@ from flax import nnx, traverse_util
 from jax.sharding import Mesh
 
 from durax import plugins
-from durax.config import Config, default_values
+from durax.config import Config
 from durax.data.batch import Batch, has_loss
 from durax.errors import ConfigError, DuraxError
 from durax.model.execution import Execution
@@ -98,6 +98,18 @@ class UserModel:
                 if not jnp.issubdtype(logits.dtype, jnp.floating):
                     raise ValueError(f"it gave {logits.dtype}")
 
+    def check_dtype(self) -> None:
+        """Only the module can compute in 16 bits, and it has to if the user asks for that."""
+        config, dtype = self._whole_config, self.execution.dtype
+        if config.execution.dtype not in ("bfloat16", "float16") or not config.is_chosen("dtype"):
+            return
+        tokens = jax.ShapeDtypeStruct(batch_shape(config, self.mesh)[1:3], jnp.int32)
+        with self.context():
+            program = jax.jit(self.logits).lower(self.template, tokens).as_text()
+        if {"bfloat16": "xbf16>", "float16": "xf16>"}[dtype.name] not in program:
+            problem = "your module doesn't compute in this type. Give it to the module's layers"
+            raise config.error(f"{problem} as their `dtype`, or set dtype=auto", "dtype")
+
     @contextlib.contextmanager
     def context(self) -> Iterator[None]:
         """The mesh and the precision under which to trace the methods below."""
@@ -140,6 +152,7 @@ class UserModel:
         z_loss: float = 0.0,
         dropout_keys: jax.Array | None = None,
         health: bool = False,
+        target_share: jax.Array | float = 1.0,
     ) -> tuple[jax.Array, dict[str, Any]]:
         """The objective, in which each target counts `token_weight`, and unweighted sums."""
         key = None if dropout_keys is None else dropout_keys[0]
@@ -195,10 +208,8 @@ def _check_settings(config: Config, mesh: Mesh, factory: Any) -> None:
         features.append("pipeline parallelism")
     if features:
         raise plug_in_error(config, "model", factory, f"{features[0]} needs Durax's own decoder")
-    defaults = default_values()
-    if keys := [key for key in ("dtype", "remat_policy") if getattr(config, key) != defaults[key]]:
-        message = "%s: no effect on your module, unless it reads the config for this itself"
-        logger.warning(message, ", ".join(keys))
+    if config.execution.remat_policy != "auto":
+        logger.warning("remat_policy: no effect on your module. Use nnx.remat in it")
 
 
 def _variables(module: nnx.Module) -> dict[str, Any]:

@@ -31,7 +31,7 @@ class Optimizer:
         self._widening = config.model.emb_dim / (config.mup_base_emb_dim or config.model.emb_dim)
         self.trainable = trainable(config, model.template, model.layouts)
         self._layouts = subset(model.layouts, self.trainable)
-        self._masked = matching("adamw_mask", self._config.adamw_mask, by_name(model.layouts))
+        self._masked = matching(config, "adamw_mask", by_name(model.layouts))
         self._groups = jax.tree.map_with_path(self._group, self._layouts)
         groups = by_name(self._groups).values()
         self.weight_decays = {group.name: group.weight_decay for group in groups}

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from durax.config import OptimizerConfig
 from durax.kernels.platforms import fast_product_type
@@ -129,19 +128,13 @@ class Muon:
     def direction(self, slots: Slots, update: Update) -> jax.Array:
         beta, (_, gradient, layout, count) = self.config.muon_beta, update
         ahead = _blend(slots["mu"] / (1 - beta ** (count + 1)), gradient / (1 - beta**count), beta)
-        if not layout.parts:
-            return self._orthogonal(ahead, layout)
         # Queries, keys and values share one array, as do gate and up, but each is its own matrix.
-        axis = layout.axes.index("fused") - len(layout.axes)
-        parts = jnp.split(ahead, np.cumsum(layout.parts[:-1], dtype=int), axis)
-        return jnp.concatenate([self._orthogonal(part, layout) for part in parts], axis)
+        return layout.join([self._orthogonal(part) for part in layout.split(ahead)], ahead.shape)
 
-    def _orthogonal(self, array: jax.Array, layout: Layout) -> jax.Array:
-        inputs, outputs = (math.prod(array.shape[i] for i in a) for a in matrix_axes(layout))
-        copies = array.shape[: -layout.input_axes - layout.output_axes]
-        x = array.reshape(*copies, inputs, outputs)
+    def _orthogonal(self, x: jax.Array) -> jax.Array:
+        inputs, outputs = x.shape[-2:]
         x = _newton_schulz(x.mT).mT if inputs > outputs else _newton_schulz(x)
-        return (x * self.scale(inputs, outputs)).reshape(array.shape)
+        return x * self.scale(inputs, outputs)
 
     def scale(self, inputs: float, outputs: float) -> float:
         """What multiplies the orthogonal update of a matrix with these sizes."""

@@ -1,14 +1,13 @@
 """Picks parameters out of a nested dict, by names such as `layers/mlp/up/kernel`."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any
 
 import jax
 from flax import traverse_util
 
 from durax.config import Config
-from durax.config.patterns import warn_of_unmatched
 from durax.model import Params
 
 
@@ -36,10 +35,16 @@ def merged(tree: Params, changes: Params) -> Params:
     return jax.tree.map_with_path(lambda path, old: named.get(name_of(path), old), tree)
 
 
-def matching(key: str, patterns: Sequence[str], names: Collection[str]) -> set[str]:
-    """The names that any of this key's regular expressions finds. One that finds none warns."""
-    warn_of_unmatched(key, patterns, names)
-    return {name for name in names if any(re.search(pattern, name) for pattern in patterns)}
+def matching(config: Config, key: str, names: Collection[str]) -> set[str]:
+    """The names that any of this key's regular expressions finds."""
+    found: set[str] = set()
+    for pattern in getattr(config, key):
+        matches = {name for name in names if re.search(pattern, name)}
+        if not matches and config.is_chosen(key):
+            shown = ", ".join(sorted(names)[:40]) + (", ..." if len(names) > 40 else "")
+            raise config.error(f"`{pattern}` matches no parameter. The names are: {shown}", key)
+        found |= matches
+    return found
 
 
 def buffers(template: Params, layouts: Params) -> Params:
@@ -61,9 +66,6 @@ def moving_buffers(template: Params, layouts: Params, trained: Params) -> Params
 def trainable(config: Config, template: Params, layouts: Params) -> Params:
     """The part of the template that gradients update: no buffer, and nothing frozen."""
     names = {name for name, layout in by_name(layouts).items() if layout.kind != "buffer"}
-    if patterns := config.optimizer.trainable_parameters_mask:
-        names = matching("trainable_parameters_mask", patterns, names)
-        if not names:
-            problem = "it matches no parameter, so nothing would be trained"
-            raise config.error(problem, "trainable_parameters_mask")
+    if config.optimizer.trainable_parameters_mask:
+        names = matching(config, "trainable_parameters_mask", names)
     return nested({name: leaf for name, leaf in by_name(template).items() if name in names})

@@ -24,7 +24,7 @@ from durax.parallel.mesh import batch_shape
 from durax.parallel.sharding import filled, shardings_of, stored_array
 from durax.train.diloco import DiLoCo
 from durax.train.health import Metrics, expert_metrics, global_norm, layer_metrics, weight_norm
-from durax.train.step_gradients import Gradients
+from durax.train.step_gradients import Gradients, check_types
 
 State = dict[str, Any]
 
@@ -45,6 +45,7 @@ class TrainStep:
     ) -> None:
         self.config, self.mesh, self.shape = config, mesh, batch_shape(config, mesh)
         self.model = load_model(config, mesh, model, execution)
+        check_types(config, self.model)
         self.optimizer = load_optimizer(config, self.model, optimizer)
         self.batch_template = batch_template(mesh, self.shape)
         self._buffers = moving_buffers(

@@ -7,15 +7,24 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from durax.config import Config
-from durax.data.batch import Batch
+from durax.data.batch import Batch, has_loss
 from durax.kernels.platforms import sum_over
 from durax.model import Model, Params
-from durax.model.user_model import AnyModel
+from durax.model.user_model import AnyModel, UserModel
 from durax.optim.placement import spread
 from durax.optim.selection import merged, subset
 from durax.parallel.sharding import as_stored
 
 Sums = dict[str, Any]
+
+
+def check_types(config: Config, model: AnyModel) -> None:
+    is_unscaled = config.execution.grad_dtype == "float16" and model.execution.dtype != jnp.float16
+    if is_unscaled and config.is_chosen("grad_dtype"):
+        problem = "gradients underflow in float16 without its loss scale. Use grad_dtype=bfloat16"
+        raise config.error(problem, "grad_dtype", "dtype")
+    if isinstance(model, UserModel):
+        model.check_dtype()
 
 
 class Gradients:
@@ -29,7 +38,8 @@ class Gradients:
         # A user's module has to see whole microbatches, or its dropout would depend on the mesh.
         copies_apart = has_loop and shape["data"] > 1 and isinstance(self._model, Model)
         accumulate = self._accumulate_in_each_copy if copies_apart else self._accumulate
-        gradients, sums = accumulate(params, batch, keys, weight)
+        target_share = has_loss(batch).sum() / jnp.maximum((batch.segment_ids != 0).sum(), 1)
+        gradients, sums = accumulate(params, batch, keys, weight, target_share)
         return as_stored(gradients, spread(self._trainable, self._config.execution)), sums
 
     def _accumulate_in_each_copy(self, *arguments: Any) -> tuple[Params, Sums]:
@@ -41,19 +51,21 @@ class Gradients:
 
         return jax.shard_map(
             in_one_copy,
-            in_specs=(whole, rows, rows, whole),
+            in_specs=(whole, rows, rows, whole, whole),
             out_specs=whole,
             axis_names={"data"},
             check_vma=False,
         )(*arguments)
 
-    def _accumulate(self, params: Params, batch: Batch, keys: Any, weight: Any) -> tuple[Any, Sums]:
+    def _accumulate(
+        self, params: Params, batch: Batch, keys: Any, weight: Any, target_share: Any
+    ) -> tuple[Any, Sums]:
         z_loss, dtype = self._config.optimizer.z_loss_multiplier, self._config.execution.grad_dtype
         trained = subset(params, self._trainable)
 
         def loss(trained: Params, rows: Batch, keys: Any) -> tuple[jax.Array, Sums]:
             return self._model.loss(
-                merged(params, trained), rows, weight, z_loss, keys, self._health
+                merged(params, trained), rows, weight, z_loss, keys, self._health, target_share
             )
 
         def microbatch(rows: Batch, keys: Any) -> tuple[Params, Sums]:
