@@ -7,7 +7,7 @@ from typing import Any
 from durax.config import Config, ModelConfig
 from durax.convert.architecture import differences, effective_options, repeated
 from durax.convert.hf.families import FAMILIES
-from durax.convert.hf.family import NO_EXPERTS, Family, Json, read_layer_types, shortest_period
+from durax.convert.hf.family import NO_EXPERTS, Json, ModelFamily, read_layer_types, shortest_period
 from durax.convert.hf.stored_tensors import fp8_block
 from durax.errors import InputError
 from durax.model.rope import yarn_gain
@@ -86,7 +86,7 @@ _CLASSES = re.compile(
 )
 
 
-def read_config(hf: Json, source: str) -> tuple[Family, dict[str, Any]]:
+def read_config(hf: Json, source: str) -> tuple[ModelFamily, dict[str, Any]]:
     """The family and the options of the model that a config.json describes."""
     try:
         return _read(hf)
@@ -96,7 +96,7 @@ def read_config(hf: Json, source: str) -> tuple[Family, dict[str, Any]]:
         raise InputError(f"can't use the config.json of {source}: it lacks {error}") from None
 
 
-def write_config(config: Config, model: ModelConfig) -> tuple[Family, dict[str, Any]]:
+def write_config(config: Config, model: ModelConfig) -> tuple[ModelFamily, dict[str, Any]]:
     """The first family that computes `model`, the config's own as exported, and its config.json."""
     misses = {}
     for name, family in FAMILIES.items():
@@ -118,7 +118,7 @@ def write_config(config: Config, model: ModelConfig) -> tuple[Family, dict[str, 
     )
 
 
-def _read(hf: Json) -> tuple[Family, dict[str, Any]]:
+def _read(hf: Json) -> tuple[ModelFamily, dict[str, Any]]:
     fp8_block(hf)  # refuses other kinds of quantization
     architectures = hf.get("architectures") or ()
     if hf.get("model_type") == "gemma3":
@@ -176,7 +176,7 @@ def _read_activation(name: str) -> str:
     raise ValueError(f"the activation `{name}` is not supported")
 
 
-def _read_windows(family: Family, hf: Json, layers: int) -> dict[str, Any]:
+def _read_windows(family: ModelFamily, hf: Json, layers: int) -> dict[str, Any]:
     if not 0 < layers <= _MAX_LAYERS:
         raise ValueError(f"it has {layers} layers, not 1 to {_MAX_LAYERS}")
     pattern = family.window_pattern(hf)
@@ -192,7 +192,7 @@ def _read_windows(family: Family, hf: Json, layers: int) -> dict[str, Any]:
     }
 
 
-def _write(family: Family, model: ModelConfig) -> dict[str, Any]:
+def _write(family: ModelFamily, model: ModelConfig) -> dict[str, Any]:
     """As much of the model as this family can state, in the layout that both versions read."""
     options = effective_options(model)
     coefficient = model.load_balance_loss_weight / family.balance_scale(options)
@@ -218,7 +218,7 @@ def _write(family: Family, model: ModelConfig) -> dict[str, Any]:
     return hf | _write_rope(family, model)
 
 
-def _read_rope(family: Family, hf: Json) -> dict[str, Any]:
+def _read_rope(family: ModelFamily, hf: Json) -> dict[str, Any]:
     rope = hf.get("rope_parameters") or {}
     options = {}
     if family.has_local_rope:
@@ -281,7 +281,7 @@ def _read_yarn(rope: Json, hf: Json) -> dict[str, Any]:
     }
 
 
-def _write_rope(family: Family, model: ModelConfig) -> dict[str, Any]:
+def _write_rope(family: ModelFamily, model: ModelConfig) -> dict[str, Any]:
     """In the layout that both versions read."""
     if "rope_theta" not in family.defaults:
         return {}

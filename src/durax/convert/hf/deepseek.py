@@ -7,8 +7,8 @@ from durax.convert.hf.family import (
     KEYS,
     MODULES,
     NO_EXPERTS,
-    Family,
     Json,
+    ModelFamily,
     Modules,
     Whole,
     dense_layers,
@@ -107,7 +107,7 @@ def _write_v3(model: ModelConfig) -> Json:
 
 
 FAMILIES = {
-    "deepseek_v2": Family(
+    "deepseek_v2": ModelFamily(
         "DeepseekV2ForCausalLM",
         _KEYS,
         _DEFAULTS
@@ -127,7 +127,7 @@ FAMILIES = {
         balance_scale=_expert_layers,
         heads_divide_width=True,
     ),
-    "deepseek_v3": Family(
+    "deepseek_v3": ModelFamily(
         "DeepseekV3ForCausalLM",
         _KEYS
         | {"normalize_expert_weights": "norm_topk_prob", "rope_interleave": "rope_interleave"},

@@ -9,8 +9,8 @@ from durax.convert.hf.family import (
     EXPERT_KEYS,
     KEYS,
     MODULES,
-    Family,
     Json,
+    ModelFamily,
     Modules,
     Whole,
     mlp,
@@ -50,7 +50,7 @@ _GEMMA_MODULES: Modules = {
     "layers/post_mlp_norm": "layers.{}.post_feedforward_layernorm",
 }
 
-_OLMO2 = Family(
+_OLMO2 = ModelFamily(
     "Olmo2ForCausalLM",
     KEYS | BIAS_KEYS,
     DEFAULTS | {"rms_norm_eps": 1e-5},
@@ -118,15 +118,15 @@ def _write_gpt_oss(model: ModelConfig) -> Json:
 
 
 # An export takes the first family that can express the model, so plainer ones come first.
-FAMILIES: dict[str, Family] = {
-    "llama": Family(
+FAMILIES: dict[str, ModelFamily] = {
+    "llama": ModelFamily(
         "LlamaForCausalLM",
         KEYS | BIAS_KEYS | {"mlp_bias": "mlp_bias"},
         DEFAULTS,
         MODULES,
         heads_divide_width=True,
     ),
-    "mistral": Family(
+    "mistral": ModelFamily(
         "MistralForCausalLM",
         KEYS,
         DEFAULTS | {"num_key_value_heads": 8, "sliding_window": 4096},
@@ -134,14 +134,14 @@ FAMILIES: dict[str, Family] = {
         supported={"layer_types": None},
         window_pattern=lambda hf: "L",
     ),
-    "ministral": Family(
+    "ministral": ModelFamily(
         "MinistralForCausalLM",
         KEYS,
         DEFAULTS | {"num_key_value_heads": 8, "sliding_window": 4096, "layer_types": None},
         MODULES,
         window_pattern=lambda hf: "L",
     ),
-    "qwen2": Family(
+    "qwen2": ModelFamily(
         "Qwen2ForCausalLM",
         KEYS,
         _QWEN_DEFAULTS | {"layer_types": None},
@@ -149,7 +149,7 @@ FAMILIES: dict[str, Family] = {
         options={"attention_bias": True},
         window_pattern=_qwen_pattern,
     ),
-    "qwen3": Family(
+    "qwen3": ModelFamily(
         "Qwen3ForCausalLM",
         KEYS | BIAS_KEYS,
         _QWEN_DEFAULTS | {"head_dim": 128, "layer_types": None},
@@ -157,7 +157,7 @@ FAMILIES: dict[str, Family] = {
         options={"use_qk_norm": True},
         window_pattern=_qwen_pattern,
     ),
-    "mixtral": Family(
+    "mixtral": ModelFamily(
         "MixtralForCausalLM",
         KEYS | EXPERT_KEYS,
         DEFAULTS
@@ -171,7 +171,7 @@ FAMILIES: dict[str, Family] = {
         },
         window_pattern=lambda hf: "L",
     ),
-    "qwen3_moe": Family(
+    "qwen3_moe": ModelFamily(
         "Qwen3MoeForCausalLM",
         {
             **KEYS,
@@ -187,7 +187,7 @@ FAMILIES: dict[str, Family] = {
         supported={"decoder_sparse_step": 1, "mlp_only_layers": []},
         window_pattern=lambda hf: "L",
     ),
-    "gemma2": Family(
+    "gemma2": ModelFamily(
         "Gemma2ForCausalLM",
         _GEMMA_KEYS | {"attn_logits_soft_cap": "attn_logit_softcapping"},
         _GEMMA_DEFAULTS
@@ -198,7 +198,7 @@ FAMILIES: dict[str, Family] = {
         window_pattern=lambda hf: "LG",
         heads_divide_width=True,
     ),
-    "gemma3_text": Family(
+    "gemma3_text": ModelFamily(
         "Gemma3ForCausalLM",
         _GEMMA_KEYS,
         _GEMMA_DEFAULTS | {"vocab_size": 262208, "rope_theta": 1e6, "rope_local_base_freq": 1e4},
@@ -209,7 +209,7 @@ FAMILIES: dict[str, Family] = {
         has_local_rope=True,
         heads_divide_width=True,
     ),
-    "smollm3": Family(
+    "smollm3": ModelFamily(
         "SmolLM3ForCausalLM",
         KEYS | BIAS_KEYS | {"mlp_bias": "mlp_bias"},
         _QWEN_DEFAULTS
@@ -222,7 +222,7 @@ FAMILIES: dict[str, Family] = {
             "no_rope_layers": _rotations(model.num_layers, model.nope_layer_interval)
         },
     ),
-    "gpt2": Family(
+    "gpt2": ModelFamily(
         "GPT2LMHeadModel",
         {
             "vocab_size": "vocab_size",
@@ -280,7 +280,7 @@ FAMILIES: dict[str, Family] = {
         window_pattern=lambda hf: "LLLG",
         has_local_rope=True,
     ),
-    "gpt_oss": Family(
+    "gpt_oss": ModelFamily(
         "GptOssForCausalLM",
         {
             **without(KEYS, "mlp_activations"),

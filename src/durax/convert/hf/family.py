@@ -28,7 +28,7 @@ class Whole(NamedTuple):
 Modules = Mapping[str, str | Whole | Mapping[str, Part]]
 
 
-class Family(NamedTuple):
+class ModelFamily(NamedTuple):
     architecture: str
     # Our options, and the keys of config.json that hold them.
     keys: Mapping[str, str]
@@ -173,7 +173,7 @@ class TensorView(NamedTuple):
 
 
 def blocks(
-    family: Family, model: ModelConfig, path: str, shape: tuple[int, ...]
+    family: ModelFamily, model: ModelConfig, path: str, shape: tuple[int, ...]
 ) -> Iterator[tuple[tuple[int, ...], list[TensorView]]]:
     """The index of each block of the parameter at `path`, with the tensors that make it up."""
     group, _, within = path.partition("/")
@@ -191,7 +191,7 @@ def blocks(
         yield index, [tensor._replace(name=tensor.name.format(*numbers)) for tensor in tensors]
 
 
-def _tensors(family: Family, path: str) -> list[TensorView]:
+def _tensors(family: ModelFamily, path: str) -> list[TensorView]:
     """The tensors of one block, with {} in their names for its numbers."""
     module, _, kind = path.rpartition("/")
     names = family.modules.get(path) or family.modules[module]

@@ -9,8 +9,8 @@ from durax.convert.hf.family import (
     KEYS,
     MODULES,
     NO_EXPERTS,
-    Family,
     Json,
+    ModelFamily,
     Whole,
     dense_layers,
     mlp,
@@ -55,7 +55,7 @@ def _write(model: ModelConfig) -> Json:
 
 
 FAMILIES = {
-    "qwen3_next": Family(
+    "qwen3_next": ModelFamily(
         "Qwen3NextForCausalLM",
         {
             # The convolution shares the MLP's activation in transformers, and ours is silu.

@@ -14,7 +14,7 @@ from safetensors.numpy import save_file
 
 from durax.config import ModelConfig
 from durax.convert.hf.config import read_config
-from durax.convert.hf.family import Family, TensorView, blocks
+from durax.convert.hf.family import ModelFamily, TensorView, blocks
 from durax.convert.hf.files import CONFIG, INDEX, WEIGHTS, folder_with, read_json, write_json
 from durax.convert.hf.stored_tensors import (
     FLOAT_TYPES,
@@ -37,7 +37,7 @@ _DERIVED = re.compile(r".*(\.attn\.(masked_)?bias|rotary_emb\.inv_freq)")
 _VISION = ("vision_tower.", "multi_modal_projector.")
 
 
-def load_params(location: str, family: Family, template: Mapping[str, Any]) -> dict[str, Any]:
+def load_params(location: str, family: ModelFamily, template: Mapping[str, Any]) -> dict[str, Any]:
     """The model's weights, with the template's shardings and types."""
     leaves = flatten_dict(template, sep="/")
     model, stored = _open(location)
@@ -68,7 +68,7 @@ def _open(location: str) -> tuple[ModelConfig, Tensors]:
     return model, dequantized(stored, fp8_block(hf))
 
 
-def _parameters(stored: Tensors, location: str, family: Family, model: ModelConfig) -> Tensors:
+def _parameters(stored: Tensors, location: str, family: ModelFamily, model: ModelConfig) -> Tensors:
     # Qwen3-Next keeps these under `mtp`, and DeepSeek-V3 as further layers that have an `eh_proj`.
     predictors = ("mtp.", *(name.partition("eh_proj")[0] for name in stored if ".eh_proj." in name))
     for prefixes, part in (_VISION, "vision tower"), (predictors, "multi-token prediction"):
@@ -87,7 +87,11 @@ def _parameters(stored: Tensors, location: str, family: Family, model: ModelConf
 
 
 def _check(
-    location: str, family: Family, model: ModelConfig, leaves: Mapping[str, Any], stored: Tensors
+    location: str,
+    family: ModelFamily,
+    model: ModelConfig,
+    leaves: Mapping[str, Any],
+    stored: Tensors,
 ) -> None:
     expected = {
         bare_name(tensor.name): tensor.shape(leaf.shape[len(index) :])
@@ -120,7 +124,7 @@ def _some(names: Collection[str]) -> str:
 
 
 def _load_leaf(
-    family: Family, model: ModelConfig, path: str, leaf: Any, stored: Tensors
+    family: ModelFamily, model: ModelConfig, path: str, leaf: Any, stored: Tensors
 ) -> jax.Array:
     def bounds(slices: Any) -> tuple[range, ...]:
         return tuple(range(size)[piece] for piece, size in zip(slices, leaf.shape, strict=True))
@@ -145,7 +149,7 @@ def _load_leaf(
 
 
 def write_tensors(
-    folder: Path, family: Family, model: ModelConfig, leaves: Mapping[str, np.ndarray]
+    folder: Path, family: ModelFamily, model: ModelConfig, leaves: Mapping[str, np.ndarray]
 ) -> Iterator[Path]:
     """Yields each finished file of tensors, which may then be taken away. Needs config.json."""
     groups: list[list[tuple[TensorView, np.ndarray]]] = []

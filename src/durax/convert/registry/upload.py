@@ -17,7 +17,7 @@ from concurrent import futures
 from typing import Any, NamedTuple
 
 from durax import background, storage
-from durax.callback import Callback, Status
+from durax.callback import Callback, Status, Trainer
 from durax.checkpoint import CheckpointInfo
 from durax.checkpoint.folder import CheckpointFolder
 from durax.checkpoint.manifest import MANIFEST, Manifest, check_files, read_manifest
@@ -124,7 +124,7 @@ class Upload(Callback):
 
     def __init__(self, config: Config, registry: Registry) -> None:
         self._config = config
-        self._trainer: Any = None
+        self._trainer: Trainer = None
         self._publisher = Publisher(registry, config)
         # Tells this run's scores from those of an earlier run of the same name.
         self._run_id = uuid.uuid4().hex
@@ -140,18 +140,18 @@ class Upload(Callback):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._run_id = state["run_id"]
 
-    def on_fit_start(self, trainer: Any, status: Status) -> None:
+    def on_fit_start(self, trainer: Trainer, status: Status) -> None:
         if self._trainer is None:
             self._trainer = trainer
             atexit.register(self.close)
             self._add_those_on_disk()
 
-    def on_checkpoint(self, trainer: Any, status: Status) -> None:
+    def on_checkpoint(self, trainer: Trainer, status: Status) -> None:
         self.on_fit_start(trainer, status)
         if status.checkpoint:
             self._add(status.checkpoint)
 
-    def on_fit_end(self, trainer: Any, status: Status) -> None:
+    def on_fit_end(self, trainer: Trainer, status: Status) -> None:
         if status.reason == "preempted":
             self._seconds_to_wait = SECONDS_AFTER_SIGNAL
 
