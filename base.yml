@@ -234,13 +234,13 @@ train_split: train               # its split to train on
 hf_eval_split: ""                # its split to hold out
 tokenize_train_data: true        # false: the training column holds token ids
 tokenize_eval_data: true         # the same for evaluation
-token_dtype: ""                  # the type of the ids in a file with no header, such as uint16 or uint32
+token_dtype: ""                  # the type of the ids in a file with no header, such as uint16 or uint32; such a file needs it
 document_separator: ""           # text that ends a document inside a text file, such as <|endoftext|>
 document_separator_id: None      # the id between documents in a flat token file; -1 for none; None is the tokenizer's BOS and EOS
 csv_quoting: None                # whether quotes enclose cells of CSV and TSV; None is true, but refuses a quote that seems to swallow rows
 data_encoding: ""                # the encoding of text files, such as utf-16 or cp1252; empty is UTF-8
 max_bad_documents: 0             # broken rows that may be passed over
-use_sft: false                   # read train_data_columns=[prompt,completion] as a conversation, not as two texts to join
+use_sft: false                   # read a record as a conversation if it can be, also if it has `text`; don't join [prompt,completion]
 sft_train_on_completion_only: false  # in prompt-and-completion and messages data, learn only the completions
 tokenizer_path: bytes            # bytes, a tokenizer file or folder, or a Hugging Face name; presets and weights bring their own
 tokenizer_type: auto             # huggingface, sentencepiece or tiktoken; auto goes by the file's name
@@ -254,7 +254,6 @@ data_shuffle_seed: 0             # seeds that order
 reuse_example_batch: false       # train on the first batch again and again, for benchmarks
 data_cache_dir: ""               # holds the token stores; empty is {base_output_directory}/token_cache
 allow_data_change: false         # resume although the data or the tokenizer changed
-data_reading_version: 2          # 1 reads files and a lone tokenizer.json as the first release did; a resume takes its run's own
 prepare_engine: local            # local (this machine's cores) or ray
 ray_address: ""                  # the Ray cluster that prepares; empty starts one here
 

@@ -214,5 +214,5 @@ def test_resume_names_what_changed(tmp_path, monkeypatch, caplog, saved, change,
 
 
 def test_a_newer_fingerprint_is_refused(tmp_path, saved):
-    with pytest.raises(InputError, match=r"version 2.*Upgrade"):
-        load(tmp_path, tmp_path / "corpus").check_resume(saved | {"version": 2})
+    with pytest.raises(InputError, match=r"version 3.*Upgrade"):
+        load(tmp_path, tmp_path / "corpus").check_resume(saved | {"version": 3})

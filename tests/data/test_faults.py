@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 from durax import storage
-from durax.data import digests, shards
+from durax.data import files as data_files
+from durax.data import shards
 from durax.data.store import checksums, reader
 from durax.errors import InputError, RetryableError
 from tests import gcs
@@ -97,7 +98,9 @@ def test_damage_is_named_when_the_source_is_gone(tmp_path):
     corpus = prepare(tmp_path, path := write(tmp_path / "a.jsonl", DOCUMENTS))
     zero(*tmp_path.glob("out/token_cache/shards/*/0.zarr/c.0"))
     path.unlink()
-    with pytest.raises(InputError, match=r"c\.0 is damaged.*can't be repaired.*no file matches"):
+    with pytest.raises(
+        InputError, match=r"c\.0 is damaged.*can't be repaired.*no data file matches"
+    ):
         rows_of(corpus)
 
 
@@ -106,8 +109,8 @@ def test_a_token_file_that_changes_under_the_run_is_named(tmp_path, monkeypatch,
     np.save(path := tmp_path / "a.npy", np.arange(1, 100))
     corpus = prepare(tmp_path, path)
     if keeps_its_times:  # so that its remembered digest is still believed
-        remembered = digests._md5(str(path))
-        monkeypatch.setattr(digests, "_local_digest", lambda *_: remembered)
+        remembered = data_files._md5(str(path))
+        monkeypatch.setattr(data_files, "_remembered_md5", lambda *_: remembered)
     flip(path, -8)
     expected = "Put back a sound copy" if keeps_its_times else "have changed since the run began"
     with pytest.raises(InputError, match=rf"a\.npy is damaged: a checksum fails.*{expected}"):

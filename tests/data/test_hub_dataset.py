@@ -1,25 +1,20 @@
-"""hf_path through the real huggingface_hub, against a stand-in for the Hub on loopback."""
+"""hf_path through the real datasets and huggingface_hub, against a stand-in for the Hub."""
 
 import hashlib
 import http.server
 import json
+import re
 import threading
 import urllib.parse
 
 import pytest
 from huggingface_hub import constants
 
-from durax.data.preparation import prepare_split
-from durax.data.tokenizer import ByteTokenizer
-from durax.errors import InputError
-from tests.data.corpora import (
-    assert_corpus_holds,
-    byte_ids,
-    files_config,
-    json_lines,
-    prepare,
-    write,
-)
+from durax import storage
+from tests.data.corpora import json_lines, write
+from tests.data.reading import assert_reads, refusal, rows, summary
+
+datasets = pytest.importorskip("datasets")
 
 COMMIT = "c" * 40
 CARD = """---
@@ -41,36 +36,50 @@ NAMES = {
         "en.noclean/c4-train.00000-of-00001.json",
         "multilingual/c4-de.json",
     ],
-    "org/plain": ["data/latest.jsonl", "data/test.jsonl", "plain.py"],
 }
 # Each file's one document is its name.
 REPOSITORIES = {repo: {name: json_lines([name]) for name in NAMES[repo]} for repo in NAMES}
 REPOSITORIES["org/c4"]["README.md"] = CARD.encode()
 
 
+def tree(files, folder, is_recursive):
+    entries = {}
+    for file, content in files.items():
+        parts, oid = file.split("/"), hashlib.sha1(content).hexdigest()
+        for depth in range(1, len(parts) + 1):
+            path, parent = "/".join(parts[:depth]), "/".join(parts[: depth - 1])
+            if parent == folder or (
+                is_recursive and f"/{parent}/".startswith(f"/{folder}".rstrip("/") + "/")
+            ):
+                kind = "file" if path == file else "directory"
+                entries[path] = {"type": kind, "path": path, "size": len(content), "oid": oid}
+    return list(entries.values())
+
+
 class Hub(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
-        path = urllib.parse.unquote(urllib.parse.urlsplit(self.path).path)
-        kind, org, name, action, *rest = [*path.removeprefix("/api").split("/")[1:], "", "", ""]
+        address = urllib.parse.urlsplit(self.path)
+        path = urllib.parse.unquote(address.path).removeprefix("/api")
+        kind, org, name, action, _, inside = [*path.split("/", 6)[1:], "", "", "", ""][:6]
         files = REPOSITORIES.get(f"{org}/{name}") if kind == "datasets" else None
         if files is None:
             return self.reply(404, b"{}", {"X-Error-Code": "RepoNotFound"})
-        if action == "resolve":
-            file = "/".join(filter(None, rest[1:]))
+        if action == "resolve" and inside in files:
             if self.command == "GET":
-                self.server.downloads.append(file)
-            etag = f'"{hashlib.sha1(files[file]).hexdigest()}"'
-            return self.reply(200, files[file], {"ETag": etag, "X-Repo-Commit": COMMIT})
-        listing = [
-            {"type": "file", "path": file, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
-            for file, data in files.items()
-        ]
-        facts = {
-            "id": f"{org}/{name}",
-            "sha": COMMIT,
-            "siblings": [{"rfilename": f} for f in files],
-        }
-        return self.reply(200, json.dumps(listing if action == "tree" else facts).encode(), {})
+                self.server.downloads.append(inside)
+            etag = f'"{hashlib.sha1(files[inside]).hexdigest()}"'
+            return self.reply(200, files[inside], {"ETag": etag, "X-Repo-Commit": COMMIT})
+        if action == "tree" and (
+            found := tree(files, inside, "recursive=t" in address.query.lower())
+        ):
+            return self.reply(200, json.dumps(found).encode(), {})
+        if action in ("resolve", "tree"):
+            return self.reply(
+                404, b"{}", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT}
+            )
+        siblings = [{"rfilename": file} for file in files]
+        facts = {"id": f"{org}/{name}", "sha": COMMIT, "siblings": siblings}
+        return self.reply(200, json.dumps(facts).encode(), {})
 
     do_HEAD = do_GET
 
@@ -97,6 +106,8 @@ def hub(tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "ENDPOINT", address)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    monkeypatch.setattr(datasets.config, "HF_ENDPOINT", address)
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
     yield server
     server.shutdown()
     server.server_close()
@@ -116,50 +127,63 @@ def hub(tmp_path, monkeypatch):
 def test_only_the_chosen_files_are_downloaded_and_read(tmp_path, hub, settings, files, numbers):
     names = [NAMES["org/c4"][number] for number in numbers]
     for _ in range(2):
-        assert_corpus_holds(prepare(tmp_path, files, hf_path="org/c4", **settings), byte_ids(names))
+        assert_reads(tmp_path, files, names, hf_path="org/c4", **settings)
     assert sorted(name for name in hub.downloads if name != "README.md") == sorted(names)
 
 
 def test_the_held_out_split_is_kept_apart(tmp_path, hub):
-    config = files_config(tmp_path, "", hf_path="org/c4", hf_name="en")
-    assert prepare_split(config, "eval", ByteTokenizer({})) == []
-    config = config.replace(hf_eval_split="validation")
-    for split, names in ("eval", NAMES["org/c4"][2:3]), ("train", NAMES["org/c4"][:2]):
-        assert_corpus_holds(*prepare_split(config, split, ByteTokenizer({})), byte_ids(names))
+    named = {"hf_path": "org/c4", "hf_name": "en"}
+    assert "eval" not in summary(tmp_path, "", **named)
+    lines = summary(tmp_path, "", **named, hf_eval_split="validation")
+    assert "train c4: 2 files" in lines and "eval c4: 1 file" in lines
+    assert "is held out" in refusal(tmp_path, "", **named, hf_eval_split="train")
 
 
-def test_files_named_after_no_split_are_for_training(tmp_path, hub):
-    assert_corpus_holds(prepare(tmp_path, "", hf_path="org/plain"), byte_ids(["data/latest.jsonl"]))
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["train/a.jsonl", "train/unit_test_code.jsonl", "test/train-00000-of-00001.jsonl"],
+        ["data/train-00000-of-00001.jsonl", "data/train_sft-00000-of-00001.jsonl", "train.jsonl"],
+        ["en/my_train.jsonl", "en/metadata.json", "en/dev.jsonl", "en/latest.jsonl"],
+        ["a.jsonl", "b/state.json", "notes.txt"],
+    ],
+    ids=["by folder", "by shard", "by name", "no splits"],
+)
+def test_the_splits_of_a_folder_are_those_of_datasets(tmp_path, hub, names):
+    for name in names:
+        write((tmp_path / "clone" / name).with_suffix(".jsonl"), [name]).rename(
+            tmp_path / "clone" / name
+        )
+    theirs = datasets.load_dataset(str(tmp_path / "clone"), cache_dir=str(tmp_path / "cache"))
+    for split, table in theirs.items():
+        ours = rows(tmp_path, "", hf_path=tmp_path / "clone", train_split=split)
+        assert sorted(row["text"] for row in ours) == sorted(table["text"])
 
 
-def test_a_local_folder_needs_no_hub(tmp_path, hub):
-    for name in "clone/en/train.jsonl", "clone/en/test.jsonl":
-        write(tmp_path / name, [name])
-    expected = byte_ids(["clone/en/train.jsonl"])
-    assert_corpus_holds(prepare(tmp_path, "", hf_path=tmp_path / "clone"), expected)
-    loader = {"hf_path": "json", "hf_data_dir": tmp_path / "clone/en"}
-    assert_corpus_holds(prepare(tmp_path, "train*", **loader), expected)
-    with pytest.raises(InputError, match=r"hf_data_dir=.*Name the data with train_files"):
-        prepare(tmp_path, "", **loader)
+def test_a_loaders_name_means_local_files(tmp_path):
+    write(tmp_path / "en/train.jsonl", ["local"])
+    loader = {"hf_path": "json", "hf_data_dir": tmp_path / "en"}
+    assert_reads(tmp_path, "train*", ["local"], **loader)
+    assert "Name the data with train_files" in refusal(tmp_path, "", **loader)
 
 
 def test_a_restart_needs_no_hub(tmp_path, hub):
-    before = prepare(tmp_path, "", hf_path="org/c4", hf_name="en")
+    before = rows(tmp_path, "", hf_path="org/c4", hf_name="en")
     hub.shutdown()
     hub.server_close()
-    assert prepare(tmp_path, "", hf_path="org/c4", hf_name="en").identity() == before.identity()
+    with storage.retry_limit(0.1):
+        assert rows(tmp_path, "", hf_path="org/c4", hf_name="en") == before
 
 
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [
         ({"hf_path": "org/none"}, "no such dataset"),
-        ({}, "choose one of its subsets with hf_name: en, de"),
-        ({"hf_name": "fr"}, "no such subset, only: en, de"),
+        ({}, "'en', 'de'.*Choose a subset with hf_name"),
+        ({"hf_name": "fr"}, "'en', 'de'"),
         ({"hf_name": "en", "train_split": "test"}, "no such split, only: train, validation"),
-        ({"hf_data_dir": "fr"}, "hf_data_dir=fr.*no file of that split"),
+        ({"hf_data_dir": "fr"}, "a folder with hf_data_dir"),
     ],
 )
 def test_a_wrong_name_gets_the_choices(tmp_path, hub, settings, expected):
-    with pytest.raises(InputError, match=expected):
-        prepare(tmp_path, "", **{"hf_path": "org/c4"} | settings)
+    assert re.search(expected, refusal(tmp_path, "", **{"hf_path": "org/c4"} | settings))

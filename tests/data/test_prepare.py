@@ -15,7 +15,8 @@ import pytest
 from durax import storage
 from durax.cli.main import run_command
 from durax.config.phases import read_phases
-from durax.data import digests, shards
+from durax.data import files as data_files
+from durax.data import shards
 from durax.data.hosts import Hosts
 from durax.data.packing import StoredLayout
 from durax.data.phases import prepare_phases
@@ -60,7 +61,7 @@ def test_the_command_reports_and_training_finds_nothing_left_to_do(tmp_path, cap
     unwanted = "; assert not {'jax', 'pyarrow', 'tensorstore'} & set(sys.modules)"
     arguments = [
         f"train_files={path}",
-        f"eval_files={path}",
+        f"eval_files={write(tmp_path / 'b.jsonl', ['three'])}",
         f"base_output_directory={tmp_path}/out",
     ]
     command = [sys.executable, "-c", code + unwanted, "prepare", *arguments]
@@ -114,8 +115,8 @@ def test_tensorstore_opens_the_tokens(tmp_path):
 @pytest.mark.parametrize("remembered", [False, True])
 def test_an_edit_that_keeps_size_and_time_is_noticed(tmp_path, monkeypatch, remembered):
     if remembered:
-        monkeypatch.setattr(digests, "REMEMBERED_FROM_BYTES", 0)
-        monkeypatch.setattr(digests, "_SETTLED_SECONDS", -1)
+        monkeypatch.setattr(data_files, "REMEMBERED_FROM_BYTES", 0)
+        monkeypatch.setattr(data_files, "_SETTLED_SECONDS", -1)
     path = write(tmp_path / "a.jsonl", ["before"])
     status = path.stat()
     load(tmp_path, path)
@@ -127,8 +128,8 @@ def test_an_edit_that_keeps_size_and_time_is_noticed(tmp_path, monkeypatch, reme
 
 
 def test_emptied_digest_memos_do_not_make_two_files_one(tmp_path, monkeypatch):
-    monkeypatch.setattr(digests, "REMEMBERED_FROM_BYTES", 0)
-    monkeypatch.setattr(digests, "_SETTLED_SECONDS", -1)
+    monkeypatch.setattr(data_files, "REMEMBERED_FROM_BYTES", 0)
+    monkeypatch.setattr(data_files, "_SETTLED_SECONDS", -1)
     monkeypatch.setattr(shards, "SMALL_FILE_BYTES", 0)
     for text in ("one", "two"):
         write(tmp_path / f"data/{text}.jsonl", [text])
@@ -173,8 +174,8 @@ def test_a_newer_store_is_refused_by_name(tmp_path):
     path = write(tmp_path / "a.jsonl", DOCUMENTS)
     load(tmp_path, path)
     [record] = tmp_path.glob("out/token_cache/shards/*/shard.json")
-    record.write_text(json.dumps({"version": 3}))
-    with pytest.raises(InputError, match="version 3 of the token store"):
+    record.write_text(json.dumps({"version": 4}))
+    with pytest.raises(InputError, match="version 4 of the token store"):
         load(tmp_path, path)
 
 
@@ -297,11 +298,12 @@ def test_every_format_the_tokenizer_and_the_store_on_gcs(tmp_path, gcs_bucket):
     library = write_tokenizer(tmp_path / "tokenizer.json")
     for path in filter(os.path.isfile, tmp_path.rglob("*")):
         storage.copy(path, f"{gcs_bucket}/{path.relative_to(tmp_path)}")
-    local = load(tmp_path, folder, tokenizer_path=tmp_path)
+    local = load(tmp_path, folder, tokenizer_path=tmp_path, token_dtype="uint16")
     shutil.rmtree(folder)
 
     texts = [[1, *library.encode(text).ids, 0] for text in DOCUMENTS[:2]]
     options = {"tokenizer_path": f"{gcs_bucket}/tokenizer.json", "dataset_path": gcs_bucket}
+    options["token_dtype"] = "uint16"
     for pattern in "corpus", "corpus/*", "corpus/*":
         gcs.emulator().reset()
         data = load(tmp_path, pattern, data_cache_dir=f"{gcs_bucket}/cache", **options)

@@ -10,12 +10,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from durax.config import load_config
-from durax.data import hub, pieces
+from durax.data import hub
+from durax.data.formats import text as pieces
 from durax.data.tokenizer import load_tokenizer
 from durax.errors import InputError, RetryableError
 from tests.data.corpora import DOCUMENTS, assert_holds, load, write, write_tokenizer
+from tests.data.reading import documents, refusal
 
 TEXTS = [*DOCUMENTS, "It's 12345 o'clock;\n\n\tWE'LL  see a/b \r\n  \n", "fooBar élan   "]
+SINGLE_BYTES = [bytes([byte]) for byte in range(256)]
 
 
 def tokenizer_at(path, **settings):
@@ -79,20 +82,29 @@ def test_the_settings_beside_a_tokenizer_name_its_bos_and_eos(tmp_path):
     assert tokenizer.identity != before
 
 
-def test_a_lone_tokenizers_special_tokens_come_before_plain_ones(tmp_path, caplog):
+def test_a_lone_tokenizers_special_tokens_come_before_plain_ones(tmp_path):
     library = tokenizers.Tokenizer(tokenizers.models.BPE())
     library.add_tokens(["<s>", "</s>"])
     library.save(str(tmp_path / "plain.json"))
     library.add_special_tokens(["<bos>", "<eos>"])
     library.save(str(tmp_path / "both.json"))
 
-    def ids(name, **settings):
-        tokenizer = pickle.loads(pickle.dumps(tokenizer_at(tmp_path / name, **settings)))
+    def ids(name):
+        tokenizer = pickle.loads(pickle.dumps(tokenizer_at(tmp_path / name)))
         return tokenizer.bos_id, tokenizer.eos_id
 
-    assert (ids("both.json"), ids("plain.json"), caplog.text) == ((2, 3), (0, 1), "")
-    assert ids("both.json", data_reading_version=1) == (0, 1)
-    assert "keeps </s> as its EOS. A new run would take <eos>" in caplog.text
+    assert (ids("both.json"), ids("plain.json")) == ((2, 3), (0, 1))
+
+
+def test_an_eos_in_doubt_has_to_be_named(tmp_path):
+    library = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0}, []))
+    library.add_special_tokens(["<pad>", "<stop>"])
+    library.save(str(tmp_path / "tokenizer.json"))
+    path, named = write(tmp_path / "a.jsonl", ["aa"]), {"tokenizer_path": tmp_path}
+    assert "which token is its EOS is unknown: <stop>." in refusal(tmp_path, path, **named)
+    assert documents(tmp_path, path, **named, add_eos=False) == [[0, 0]]
+    (tmp_path / "tokenizer_config.json").write_text('{"eos_token": "<stop>"}')
+    assert documents(tmp_path, path, **named) == [[0, 0, 2]]
 
 
 @pytest.mark.parametrize(
@@ -125,8 +137,9 @@ def test_sentencepiece_gives_the_librarys_ids():
     assert tokenizer.decode([*tokenizer.encode("two words"), 1, 32100]) == "two words"
 
 
-def test_gpt2_as_a_tiktoken_file_gives_gpt2s_ids(gpt2_ranks):
-    tokenizer, same = tokenizer_at(gpt2_ranks), tokenizer_at(from_hub("openai-community/gpt2"))
+def test_gpt2_as_a_tiktoken_file_is_known_by_its_content(gpt2_ranks, tmp_path):
+    (copy := tmp_path / "a.tiktoken").write_text(gpt2_ranks.read_text(), newline="\r\n")
+    tokenizer, same = tokenizer_at(copy), tokenizer_at(from_hub("openai-community/gpt2"))
     assert (tokenizer.vocab_size, tokenizer.eos_id) == (50257, 50256)
     for text in [*TEXTS, "a<|endoftext|>b"]:
         assert tokenizer.encode(text) == same.encode(text)
@@ -134,21 +147,23 @@ def test_gpt2_as_a_tiktoken_file_gives_gpt2s_ids(gpt2_ranks):
 
 
 @pytest.mark.parametrize(
-    ("name", "size"),
-    [("r50k_base", 50256), ("p50k_base", 50280), ("cl100k_base", 100256), ("o200k_base", 199998)],
+    ("name", "family", "size"),
+    [
+        ("r50k_base", "gpt2", 50256),
+        ("cl100k_base", "cl100k", 100256),
+        ("o200k_base", "o200k", 199998),
+    ],
 )
-def test_published_tiktoken_families_split_words_as_tiktoken_does(monkeypatch, name, size):
+def test_tiktoken_families_follow_tiktokens_own_rules(tmp_path, monkeypatch, name, family, size):
     import regex
     from tiktoken_ext import openai_public
 
-    from durax.data.tiktoken_families import family
-
     monkeypatch.setattr(openai_public, "load_tiktoken_bpe", lambda *_, **__: {})
-    theirs, ours = getattr(openai_public, name)(), family(size)
-    assert ours.eos_id == theirs["special_tokens"]["<|endoftext|>"]
-    assert ours.vocab_size == theirs.get(
-        "explicit_n_vocab", max(theirs["special_tokens"].values()) + 1
-    )
+    theirs = getattr(openai_public, name)()
+    tokens = [*SINGLE_BYTES, *(rank.to_bytes(3) for rank in range(256, size))]
+    ours = tokenizer_at(write_ranks(tmp_path / "a.tiktoken", tokens), tiktoken_family=family)
+    assert ours.eos_id == theirs["special_tokens"][ours.eos_spelling]
+    assert ours.vocab_size == max(theirs["special_tokens"].values()) + 1
     # In tiktoken's regex engine, $ is the very end alone.
     patterns = [regex.compile(p.replace("$", r"\Z")) for p in (ours.pattern, theirs["pat_str"])]
     random = np.random.default_rng(0)
@@ -157,17 +172,30 @@ def test_published_tiktoken_families_split_words_as_tiktoken_does(monkeypatch, n
         assert patterns[0].findall(text) == patterns[1].findall(text)
 
 
-def test_llama_3s_tokenizer_model_is_known_as_tiktoken(tmp_path):
-    write_ranks(tmp_path / "tokenizer.model", [*(bytes([byte]) for byte in range(256)), b"ab"])
-    tokenizer = tokenizer_at(tmp_path)
-    assert (tokenizer.vocab_size, tokenizer.bos_id, tokenizer.eos_id) == (513, 257, 258)
-    assert tokenizer.encode("abc") == [256, 99]
+def test_an_unpublished_tiktoken_file_needs_its_family(tmp_path):
+    write_ranks(tmp_path / "tokenizer.model", [*SINGLE_BYTES, b"20", b"24", b"2024"])
+    path, named = write(tmp_path / "a.jsonl", ["2024"]), {"tokenizer_path": tmp_path}
+    assert "Set tiktoken_family" in refusal(tmp_path, path, **named)
+    expected = {
+        "gpt2": [259, 258, 259],
+        "llama3": [259, 256, 50, 52, 260],  # three digits at a time
+        "qwen": [50, 48, 50, 52, 259],
+    }
+    for family, ids in expected.items():
+        assert documents(tmp_path, path, **named, tiktoken_family=family) == [ids]
+    copy = pickle.loads(pickle.dumps(tokenizer_at(tmp_path, tiktoken_family="gpt2")))
+    assert copy.encode("2024") == [258]
 
 
 def test_tiktoken_reads_a_million_spaces(tmp_path):
-    ranks = write_ranks(tmp_path / "a.tiktoken", [bytes([byte]) for byte in range(256)])
+    ranks = write_ranks(tmp_path / "a.tiktoken", SINGLE_BYTES)
     text = "a" + " " * 1_100_000 + "b"
-    data = load(tmp_path, write(tmp_path / "a.jsonl", [text]), tokenizer_path=ranks)
+    data = load(
+        tmp_path,
+        write(tmp_path / "a.jsonl", [text]),
+        tokenizer_path=ranks,
+        tiktoken_family="llama3",
+    )
     assert data.metrics(data.total_rows)["data/tokens"] == len(text) + 1
 
 
@@ -215,12 +243,10 @@ def test_pieces_lose_nothing_and_do_not_depend_on_the_fragments(fragments, size)
     assert max(len(piece.text) for piece in cut) <= 16 * size
 
 
-def test_a_preset_without_a_tokenizer_gets_a_warning(tmp_path, caplog):
+def test_a_preset_does_not_read_text_as_bytes(tmp_path):
     path = write(tmp_path / "a.jsonl", DOCUMENTS)
-    load(tmp_path, path, model_name="gpt2", tokenizer_path="bytes")
-    assert "tokenizer" not in caplog.text
-    load(tmp_path, path, model_name="gpt2")
-    assert "gpt2 reads the text as bytes" in caplog.text
+    assert load(tmp_path, path, model_name="gpt2", tokenizer_path="bytes").vocab_size == 258
+    assert load(tmp_path, path, model_name="gpt2").vocab_size == 50257
 
 
 def test_text_that_gives_an_id_beyond_vocab_size_is_refused(tmp_path):

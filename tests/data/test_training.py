@@ -58,7 +58,7 @@ def test_a_mixture_with_prompts_learns_the_completions_and_resumes_exactly(tmp_p
     _, whole = train(tmp_path, files, run_name="whole", **settings)
     train(tmp_path, files, steps=2, **settings)
     with pytest.raises(InputError, match="the data has changed"):
-        train(tmp_path, files, enable_checkpointing=True)
+        train(tmp_path, files, enable_checkpointing=True, sft_train_on_completion_only=False)
     assert losses(train(tmp_path, files, **settings)[1]) == losses(whole)
     assert len(losses(whole)) > 2 and all(map(math.isfinite, losses(whole).values()))
 
@@ -108,7 +108,8 @@ def test_two_hosts_prepare_train_and_evaluate_an_uneven_set_as_one_does(tmp_path
     for number in range(3):
         write_megatron(tmp_path / f"t{number}", [[list(range(number, 100))]])
     files = f"{write(tmp_path / 'a.jsonl', DOCUMENTS)},2;{tmp_path}/*.bin,1"
-    settings = {"eval_files": tmp_path / "a.jsonl", "eval_interval": 100, "num_epoch": 2}
+    held_out = write(tmp_path / "b.jsonl", DOCUMENTS[::-1])
+    settings = {"eval_files": held_out, "eval_interval": 100, "num_epoch": 2}
     _, alone = train(tmp_path, files, **settings)
     arguments = tiny_arguments(
         tmp_path / "two", dataset_type="files", train_files=files, steps=-1, **settings

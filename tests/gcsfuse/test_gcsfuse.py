@@ -6,10 +6,10 @@ import time
 
 import pytest
 
+from durax import storage
 from durax.checkpoint import lock as locks
 from durax.checkpoint.lock import RunLock
-from durax.data import digests
-from durax.data.sources.listing import local_entry
+from durax.data import files
 from durax.errors import DuraxError, InputError, RetryableError
 from durax.logging import JsonLinesWriter, read_json_lines
 from durax.logging.events import read_events
@@ -125,16 +125,16 @@ def test_an_outdated_cache_does_not_pass_for_damage(new_host):
 
 
 def test_a_corpus_is_not_read_again_on_a_new_mount(tmp_path, new_host, monkeypatch):
-    monkeypatch.setattr(digests, "_SETTLED_SECONDS", 0)
+    monkeypatch.setattr(files, "_SETTLED_SECONDS", 0)
     first, second, link = new_host(), new_host(), tmp_path / "mount"
     (first.folder / "other").touch()  # takes an inode number, on this mount only
-    (first.folder / "corpus").write_bytes(bytes(digests.REMEMBERED_FROM_BYTES))
+    (first.folder / "corpus").write_bytes(bytes(files.REMEMBERED_FROM_BYTES))
     entries = []
     for host in first, second:
         link.unlink(missing_ok=True)
         link.symlink_to(host.folder)
-        entries.append(local_entry(f"{link}/corpus"))
-        digests._local_digest(f"{link}/corpus", str(tmp_path / "cache"))
+        entries.append(storage.stat(f"{link}/corpus"))
+        files._remembered_md5(f"{link}/corpus", str(tmp_path / "cache"))
     assert (first.folder / "corpus").stat().st_ino != (second.folder / "corpus").stat().st_ino
     assert entries[0] == entries[1]
     assert len(os.listdir(tmp_path / "cache/digests")) == 1

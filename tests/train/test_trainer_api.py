@@ -45,7 +45,8 @@ def fail(trainer):
 def test_hooks_come_in_the_documented_order(tmp_path):
     # 512 targets are two steps of 8 rows of 32.
     (text := tmp_path / "text.txt").write_text("a" * 511)
-    data = {"dataset_type": "files", "train_files": text, "eval_files": text}
+    (held_out := tmp_path / "held_out.txt").write_text("b" * 511)
+    data = {"dataset_type": "files", "train_files": text, "eval_files": held_out}
     saves = {"checkpoint_period": 2, "async_checkpointing": False}
     watcher = Watcher()
     with tiny_trainer(tmp_path, watcher, steps=4, eval_interval=4, **data, **saves) as trainer:

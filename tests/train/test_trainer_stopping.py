@@ -62,7 +62,8 @@ def test_early_stopping_survives_a_restart_and_stays_stopped(tmp_path):
 
 def test_the_target_loss_ends_the_run_for_good(tmp_path):
     (text := tmp_path / "text.txt").write_text("abc" * 100)
-    data = {"dataset_type": "files", "train_files": text, "eval_files": text}
+    (held_out := tmp_path / "held_out.txt").write_text("abc" * 99)
+    data = {"dataset_type": "files", "train_files": text, "eval_files": held_out}
     watcher, results = Watcher(), []
     for _ in range(2):
         with tiny_trainer(

@@ -15,20 +15,24 @@ def run(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
     from durax.data.corpus import Corpus
     from durax.data.phases import prepare_phases
     from durax.data.tokenizer import load_tokenizer
-    from durax.data.vocabulary import vocabulary_size
-    from durax.train.resolve import as_training_would_start, newest_manifest
+    from durax.data.validation import refuse_settings_without_effect, vocabulary_size
+    from durax.train.resolve import resolve
 
-    config = as_training_would_start(config, newest_manifest(config.run_dir))
+    config = resolve(config)
     tokenizer = load_tokenizer(config.data)
     phases = read_phases(config)
-    corpora: dict[str, Corpus] = {}  # by the line that sums each up
+    corpora: dict[str, list[Corpus]] = {}
     with contextlib.ExitStack() as stack:
         engine: workers.Engine = workers.run_locally
         if config.data.prepare_engine == "ray":
             engine = stack.enter_context(workers.ray_engine(config.data.ray_address))
         for split in "train", "eval":
-            for mixture in prepare_phases(phases, split, tokenizer, engine=engine, recheck=True):
-                corpora |= {f"{split} {rows.corpus.summary()}": rows.corpus for rows in mixture}
-    vocabulary_size(config, tokenizer, list(corpora.values()))
-    print(*corpora, f"The tokens are in {config.token_cache_dir}", sep="\n")
+            mixtures = prepare_phases(phases, split, tokenizer, engine=engine, recheck=True)
+            corpora[split] = [rows.corpus for mixture in mixtures for rows in mixture]
+    refuse_settings_without_effect(config, corpora["train"], lambda: corpora["eval"])
+    vocabulary_size(config, tokenizer, corpora["train"], lambda: corpora["eval"])
+    if corpora["eval"]:
+        vocabulary_size(config, tokenizer, corpora["eval"])
+    lines = (f"{split} {corpus.summary()}" for split in corpora for corpus in corpora[split])
+    print(*dict.fromkeys(lines), f"The tokens are in {config.token_cache_dir}", sep="\n")
     return 0

@@ -156,7 +156,6 @@ class DataConfig(Section):
     reuse_example_batch: bool
     data_cache_dir: OptionalText
     allow_data_change: bool
-    data_reading_version: Annotated[Size, Field(le=2)]
     prepare_engine: Literal["local", "ray"]
     ray_address: OptionalText
 
@@ -274,4 +273,4 @@ SECTIONS: dict[str, type[Section]] = {
 }
 SECTION_OF_KEY = {key: name for name, section in SECTIONS.items() for key in section.model_fields}
 
-TOKENIZER_KEYS = ("tokenizer_path", "tokenizer_type", "add_bos", "add_eos")
+TOKENIZER_KEYS = ("tokenizer_path", "tokenizer_type", "tiktoken_family", "add_bos", "add_eos")

@@ -14,7 +14,7 @@ REMOVED_KEYS = ("data_reading_version",)
 # Version 1 wrote these down for a user who had set nothing. Today's defaults protect its runs too.
 _DEFAULTS_OF_1 = {"rollback_on_divergence": ("false",), "checkpoint_period_seconds": ("0", "0.0")}
 
-_BYTE_IDS = 258
+_BYTE_IDS, _GPT2_END_OF_TEXT, _LARGEST_PADDED_GPT2 = 258, 50256, 51200
 HUB_KEYS = ("hf_path", "hf_name", "hf_data_dir", "train_split", "hf_eval_split")
 # A user who gives the first key a new value doesn't want the run's own values of the others.
 _REPLACES = {
@@ -85,7 +85,20 @@ def from_version_1(old: Mapping[str, Any]) -> dict[str, Any]:
         values["registry_uri"] = uri.replace(HIDDEN, "${REGISTRY_PASSWORD}")
     if known_direction(str(values.get("monitor_metric"))) == "max":
         values["monitor_mode"] = "max"  # `min` was the default for an evaluator's accuracy too
-    return values
+    return values | _guesses_of_version_1(values)
+
+
+def _guesses_of_version_1(values: Mapping[str, Any]) -> dict[str, Any]:
+    """What its releases assumed of token files and tiktoken files, and a config now has to say."""
+    vocab_size = str(values.get("vocab_size"))
+    if not vocab_size.isdigit() or values.get("dataset_type") != "files":
+        return {}  # only a run's own config has both
+    guesses: dict[str, Any] = {"token_dtype": values.get("token_dtype") or "uint16"}
+    if values.get("tokenizer_path") != "bytes":
+        guesses["tiktoken_family"] = "llama3"
+    elif _BYTE_IDS < int(vocab_size) <= _LARGEST_PADDED_GPT2:
+        guesses["document_separator_id"] = _GPT2_END_OF_TEXT
+    return guesses
 
 
 def kept_values(config: Config, saved: Mapping[str, Any]) -> dict[str, Any]:

@@ -16,10 +16,9 @@ from typing import Any
 import numpy as np
 
 from durax import storage
-from durax.data.digests import digest_of
-from durax.data.files import DataFile, content_of
-from durax.data.formats.readers import Broken
-from durax.data.recipe import TokenizeOptions
+from durax.data.files import DataFile, content_of, digest_of
+from durax.data.formats.documents import Broken
+from durax.data.options import TokenizeOptions
 from durax.data.shards import Prepared, Shard
 from durax.data.sources.sequences import SequenceSource
 from durax.data.sources.source import Selection, Source
@@ -29,10 +28,10 @@ from durax.data.store.reader import Extent, StoreReader
 from durax.errors import RetryableError
 
 # Part of a catalog's name, so another version's is never opened. One can always be made again.
-CATALOG_VERSION = 1
+CATALOG_VERSION = 2
 # Every checkpoint holds an identity, so only this many files are told apart in it.
 NAMED_FILES = 1000
-_NAMED_BROKEN = 5
+_NAMED_BROKEN, _NAMED_LEFT_OUT = 5, 20
 _REMEMBERED_PARTS = 4096
 _COUNTS = "tokens pairs documents skipped text_bytes id_documents conversations separators broken"
 
@@ -56,8 +55,6 @@ FILE = np.dtype(
     [
         ("name_end", "<i8"),
         ("first_pair", "<i8"),
-        ("size", "<i8"),
-        ("digest", "V8"),
         # How many of the next files a store of version 1 can't tell from this one.
         ("followers", "<u2"),
     ]
@@ -94,13 +91,18 @@ class Corpus:
     def __init__(
         self,
         source: Source,
-        recipe: TokenizeOptions,
+        options: TokenizeOptions,
         catalog: Catalog,
         cache_dir: str,
         repair: Callable[[str, int], None],
     ) -> None:
         """`repair` writes a part again, given its shard's key and its number there."""
-        self.source, self.recipe, self.catalog, self.cache_dir = source, recipe, catalog, cache_dir
+        self.source, self.options, self.catalog, self.cache_dir = (
+            source,
+            options,
+            catalog,
+            cache_dir,
+        )
         self.reader, self._repair = StoreReader(cache_dir), repair
         self.place = functools.lru_cache(_REMEMBERED_PARTS)(self._place)
 
@@ -130,10 +132,12 @@ class Corpus:
         identity = {"name": self.source.name, **self.catalog.facts["identity"]}
         options: dict[str, Any] = {}
         if self.total("separators"):
-            options["document_separator"] = self.recipe.separator
+            options["document_separator"] = self.options.separator
         if self.total("conversations"):
-            options["chat_template"] = self.recipe.chat_template
-            options["sft_train_on_completion_only"] = self.recipe.completion_only
+            options["chat_template"] = self.options.chat_template
+            options["sft_train_on_completion_only"] = self.options.completion_only
+        if corrections := self.catalog.facts["corrections"]:
+            options["corrections"] = corrections
         if options:
             identity |= {"digest": digest_of([identity["digest"], options]), "options": options}
         return identity
@@ -195,10 +199,6 @@ def load_catalog(location: str) -> Catalog | None:
     return Catalog(header["facts"], parts, files, names[: -checksums.SUM_BYTES])
 
 
-def short_digest(file: DataFile) -> bytes:
-    return hashlib.sha256(file.digest.encode()).digest()[:8]
-
-
 def build_catalog(selection: Selection, shards: Iterable[tuple[Shard, Prepared]]) -> Catalog:
     physical = [piece for file in selection.files for piece in file.pieces or [file]]
     number_of = {file.location: number for number, file in enumerate(physical)}
@@ -206,12 +206,11 @@ def build_catalog(selection: Selection, shards: Iterable[tuple[Shard, Prepared]]
     names = [os.fsencode(file.location[len(root) :]) for file in physical]
     files = np.zeros(len(physical), FILE)
     files["name_end"] = np.cumsum([len(name) for name in names])
-    files["size"] = [file.size for file in physical]
-    files["digest"] = [short_digest(file) for file in physical]
 
     totals = collections.Counter(dict.fromkeys(_COUNTS.split(), 0))
     facts: dict[str, Any] = {"largest_id": 0, "largest_in": "", "text_in": "", "broken": []}
     rows, first_pairs, keys = [], dict[int, int](), hashlib.sha256()
+    corrections: set[str] = set()
     for shard, (folder, parts) in shards:
         keys.update(folder.key.encode())
         own = [number_of[span.file.location] for span in shard.spans]
@@ -240,6 +239,8 @@ def build_catalog(selection: Selection, shards: Iterable[tuple[Shard, Prepared]]
                 totals[name] += getattr(part, name)
             totals["tokens"] -= part.carried is not None
             totals["token_parts"] += is_ids
+            totals["not_as_before"] += bool(part.conversations and not part.is_as_before)
+            corrections.update(part.corrections or ())
     # A file that holds no pair takes the next one's first, and so is never found.
     starts = [first_pairs.get(number, totals["pairs"]) for number in range(len(physical))]
     files["first_pair"] = np.minimum.accumulate(starts[::-1])[::-1]
@@ -248,7 +249,12 @@ def build_catalog(selection: Selection, shards: Iterable[tuple[Shard, Prepared]]
         "root": root,
         "shards": keys.hexdigest()[:32],
         "totals": dict(totals),
-        "notes": selection.notes,
+        "corrections": sorted(corrections),
+        "left_out": {
+            kind: {"count": len(locations), "first": locations[:_NAMED_LEFT_OUT]}
+            for kind, locations in selection.left_out.items()
+            if locations
+        },
         "file_count": len(selection.files),
         "identity": _identity(selection.files),
     }

@@ -20,7 +20,7 @@ from durax.data.phases import prepare_phases
 from durax.data.preparation import prepare_split
 from durax.data.rows import Rows
 from durax.data.tokenizer import load_tokenizer
-from durax.data.vocabulary import vocabulary_size
+from durax.data.validation import refuse_settings_without_effect, vocabulary_size
 from durax.data.workers import Engine, run_locally
 from durax.errors import InputError
 from durax.parallel import hosts
@@ -180,12 +180,12 @@ def load_data_of_phases(
     team = all_hosts()
     mixtures = prepare_phases(phases, "train", tokenizer, team, engine, documents)
     corpora = list(dict.fromkeys(rows.corpus for mixture in mixtures for rows in mixture))
-    size = vocabulary_size(
-        first,
-        tokenizer,
-        corpora,
-        lambda: prepare_split(first, "eval", tokenizer, team, engine, documents),
-    )
+
+    def held_out() -> list[Corpus]:
+        return prepare_split(first, "eval", tokenizer, team, engine, documents)
+
+    refuse_settings_without_effect(first, corpora, held_out)
+    size = vocabulary_size(first, tokenizer, corpora, held_out)
     for summary in dict.fromkeys(corpus.summary() for corpus in corpora if team.rank == 0):
         logger.info("Training on %s", summary)
     return _of_one_run(

@@ -1,10 +1,16 @@
-"""A data file, its format by its name, and what stands for its content."""
+"""A data file: its format by its name, and the digest that stands for its content."""
 
+import base64
+import contextlib
 import dataclasses
+import hashlib
+import json
 import re
+import time
 from typing import Any, Literal, NamedTuple
 
-from durax.errors import InputError
+from durax import storage
+from durax.errors import InputError, RetryableError
 
 Split = Literal["train", "eval"]
 
@@ -25,16 +31,20 @@ READABLE = (
 )
 # The formats that data_encoding applies to.
 TEXTUAL = ("text", "jsonl", "csv", "tsv")
+# The digest of a file this large is kept in the token store, for as long as the file is untouched.
+REMEMBERED_FROM_BYTES = 1 << 22
+# A second write within the file system's tick would leave the same times.
+_SETTLED_SECONDS = 2
 
 
 class TokenLayout(NamedTuple):
-    """How ids lie in a token file that has no Megatron index."""
+    """How ids lie in a token file that has no Megatron index. Stores and checkpoints hash this."""
 
     kind: str
     dtype: str
     header_bytes: int = 0
-    # The id between documents when no tokenizer is named; None if that is unknown.
-    separator: int | None = None
+    # The end-of-text id of the vocabulary that the file's header or first ids fit, if any.
+    end_of_text: int | None = None
     # The length of each document, in an array of two dimensions.
     row_tokens: int = 0
 
@@ -45,7 +55,7 @@ class DataFile:
     size: int
     format: str
     compression: str = ""
-    # Of the content. A listing on gs:// brings it along; a local file's is computed later.
+    # Of the content. A bucket's listing brings it along; a local file's is computed later.
     digest: str = ""
     modified_ns: int = 0
     # Empty for UTF-8.
@@ -56,6 +66,10 @@ class DataFile:
     pieces: "tuple[DataFile, ...]" = ()
     # A block of a program's own documents, which stands in for a file.
     block: Any = None
+    # The columns to read, where they aren't those that the config names.
+    columns: tuple[str, ...] | None = None
+    # The setting that changes how this file is read, if one does, such as `csv_quoting=false`.
+    read_with: str = ""
 
 
 class Span(NamedTuple):
@@ -74,6 +88,14 @@ def format_of(location: str) -> tuple[str, str]:
     return "", ""
 
 
+def refuse_lfs_pointer(location: str, start: bytes) -> None:
+    if start.startswith(b"version https://git-lfs."):
+        raise InputError(
+            f"{location}, line 1: this is a Git LFS pointer, not the file itself. "
+            "Run `git lfs pull` in its repository."
+        )
+
+
 def content_of(file: DataFile) -> list[Any]:
     """All of a file that decides its documents. Stores and checkpoints hold digests of this."""
     content: list[Any] = [file.digest, file.format, file.index.digest if file.index else ""]
@@ -81,12 +103,67 @@ def content_of(file: DataFile) -> list[Any]:
         content.append(file.encoding)
     if file.layout and file.layout.kind not in ("nanoGPT", "llm.c"):
         content.append(file.layout)
+    if file.read_with:
+        content.append(file.read_with)
     return content
 
 
-def refuse_lfs_pointer(location: str, start: bytes) -> None:
-    if start.startswith(b"version https://git-lfs."):
-        raise InputError(
-            f"{location}, line 1: this is a Git LFS pointer, not the file itself. "
-            "Run `git lfs pull` in its repository."
-        )
+def digest_of(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def with_digest(file: DataFile, cache_dir: str) -> DataFile:
+    if file.digest:
+        return file
+    pieces = tuple(with_digest(piece, cache_dir) for piece in file.pieces)
+    if pieces:
+        digest = digest_of([piece.digest for piece in pieces])
+    else:
+        digest = _remembered_md5(file.location, cache_dir)
+    index = with_digest(file.index, cache_dir) if file.index else None
+    return dataclasses.replace(file, digest=digest, index=index, pieces=pieces)
+
+
+def refuse_if_edited(file: DataFile) -> None:
+    """Tokens of new content must not be stored under the old content's digest."""
+    for piece in _pieces_on_disk(file):
+        now = storage.stat(piece.location)
+        if not now or (now.size, now.modified_ns) != (piece.size, piece.modified_ns):
+            raise InputError(f"{piece.location} changed while it was being read. Run this again.")
+
+
+def has_decayed(file: DataFile) -> bool:
+    """Whether a disk has changed the content without changing the file's times."""
+    return any(_md5(piece.location) != piece.digest for piece in _pieces_on_disk(file))
+
+
+def _pieces_on_disk(file: DataFile) -> list[DataFile]:
+    if file.block or not storage.local_path(file.location):
+        return []
+    return list(file.pieces or [file])
+
+
+def _remembered_md5(location: str, cache_dir: str) -> str:
+    file = storage.stat(location)
+    if not file or file.size < REMEMBERED_FROM_BYTES:
+        return _md5(location)
+    if time.time() - file.changed_ns / 1e9 < _SETTLED_SECONDS:
+        return _md5(location)
+    # `cp -p` and `rsync -t` set the modification time back; nothing can set the change time.
+    state = [location, file.size, file.modified_ns, file.changed_ns, file.inode]
+    memo = f"{cache_dir}/digests/{digest_of(state)}"
+    remembered = storage.read_or_none(memo) or b""
+    if remembered.endswith(b"=="):  # as a whole MD5 does, and a cut-off copy doesn't
+        return remembered.decode()
+    digest = _md5(location)
+    with contextlib.suppress(RetryableError):  # a store that someone else filled may be read-only
+        storage.write_atomically(memo, digest.encode())
+    return digest
+
+
+def _md5(location: str) -> str:
+    # As a bucket reports it, so that a run resumes after its data moved to or from one.
+    stream: Any
+    with storage.retryable(f"read {location}"), storage.open_file(location) as stream:
+        digest = hashlib.file_digest(stream, lambda: hashlib.md5(usedforsecurity=False))
+    return base64.b64encode(digest.digest()).decode()

@@ -14,7 +14,7 @@ from durax.data.datasets import SyntheticData, all_hosts
 from durax.data.phases import prepare_phases
 from durax.data.rows import Rows
 from durax.data.tokenizer import load_tokenizer
-from durax.data.vocabulary import vocabulary_size
+from durax.data.validation import vocabulary_size
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,8 +14,7 @@ from durax.data.hosts import ALONE, Hosts
 from durax.data.packing import StoredLayout, prepare_layouts
 from durax.data.preparation import prepare_split
 from durax.data.rows import Rows
-from durax.data.sources.patterns import short_name
-from durax.data.sources.source import FileSource
+from durax.data.sources.source import FileSource, short_name
 from durax.data.tokenizer import Tokenizer
 from durax.data.workers import Engine, run_locally
 

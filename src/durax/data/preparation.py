@@ -8,16 +8,22 @@ from typing import Any
 from durax import storage
 from durax.background import parallel_map
 from durax.config import Config
-from durax.data import mistakes
 from durax.data import shards as sharding
+from durax.data import validation
 from durax.data.corpus import CATALOG_VERSION, Catalog, Corpus, build_catalog, load_catalog
-from durax.data.digests import REMEMBERED_FROM_BYTES, digest_of, has_decayed, with_digest
-from durax.data.files import DataFile, Split
+from durax.data.files import (
+    REMEMBERED_FROM_BYTES,
+    DataFile,
+    Split,
+    digest_of,
+    has_decayed,
+    with_digest,
+)
 from durax.data.hosts import ALONE, Hosts
-from durax.data.recipe import TokenizeOptions, make_recipe
+from durax.data.options import TokenizeOptions, tokenize_options
 from durax.data.shards import Prepared, Shard, plan_shards, prepare_shard
-from durax.data.sources import patterns, sequences
-from durax.data.sources.source import FileSource, Selection, Source
+from durax.data.sources import sequences
+from durax.data.sources.source import FileSource, Selection, Source, find_sources, joined
 from durax.data.store.folder import ShardFolder
 from durax.data.tokenizer import Tokenizer
 from durax.data.workers import Engine, Limited, NotPreparedError, run_locally
@@ -39,21 +45,21 @@ def prepare_split(
     share a file, a last corpus with an empty name holds each file once. With `recheck`, each shard
     is looked up although a catalog lists it.
     """
-    recipe = make_recipe(config.data, split, tokenizer)
-    preparation = Preparation(config, split, recipe, tokenizer, hosts, engine)
+    options = tokenize_options(config, split, tokenizer)
+    preparation = Preparation(config, split, options, tokenizer, hosts, engine)
     sources = _sources(preparation, documents)
     catalogs = preparation.catalogs(sources, recheck)
     if split == "eval" and _share_a_file(catalogs):
-        sources.append(patterns.joined("", [s for s in sources if isinstance(s, FileSource)]))
+        sources.append(joined("", [s for s in sources if isinstance(s, FileSource)]))
         catalogs += preparation.catalogs(sources[-1:], recheck)
 
     corpora = []
     for source, catalog in zip(sources, catalogs, strict=True):
         repair = functools.partial(preparation.repair, source)
-        corpora.append(Corpus(source, recipe, catalog, config.token_cache_dir, repair))
-    mistakes.refuse_unusable(split, corpora)
+        corpora.append(Corpus(source, options, catalog, config.token_cache_dir, repair))
+    validation.refuse_unusable(config, split, corpora)
     if hosts.rank == 0:
-        mistakes.warn(config, split, tokenizer, corpora)
+        validation.log_what_is_left_out(config, split, corpora)
     return [corpus for corpus in corpora if corpus.total("pairs")]
 
 
@@ -63,7 +69,7 @@ class Preparation:
 
     config: Config
     split: Split
-    recipe: TokenizeOptions
+    options: TokenizeOptions
     tokenizer: Tokenizer
     hosts: Hosts
     engine: Engine
@@ -77,7 +83,8 @@ class Preparation:
 
         def list_files() -> list[str | None]:
             # A bucket is the same for all, so one listing of it will do.
-            return [None if s.is_remote and self.hosts.rank else s.state() for s in sources]
+            is_first = self.hosts.rank == 0
+            return [s.state() if is_first or not s.is_same_on_every_host else None for s in sources]
 
         def open_catalogs() -> list[str | None]:
             own = [state or states[0][at] for at, state in enumerate(states[self.hosts.rank])]
@@ -97,7 +104,7 @@ class Preparation:
     def repair(self, source: Source, folder_key: str, number: int) -> None:
         """Write a part of a shard again, from the source."""
         selection = self._identified(source.select())
-        for shard in plan_shards(selection.files, self.recipe, self.cache_dir):
+        for shard in plan_shards(selection.files, self.options, self.cache_dir):
             if folder_key in (shard.key, shard.folder_for_ids.key):
                 break
         else:
@@ -111,7 +118,7 @@ class Preparation:
 
     def _location(self, state: str) -> str:
         sizes = [sharding.SHARD_BYTES, sharding.PART_SIZE, sharding.SMALL_FILE_BYTES]
-        name = digest_of([CATALOG_VERSION, state, self.recipe.for_text, self.recipe.for_ids, sizes])
+        name = digest_of([CATALOG_VERSION, state, repr(self.options), sizes])
         return f"{self.cache_dir}/catalogs/{name}"
 
     def _open(self, state: str) -> Catalog | None:
@@ -140,8 +147,8 @@ class Preparation:
 
         def plan() -> str:
             selections[:] = map(self._identified, selections)
-            plans.extend(plan_shards(s.files, self.recipe, self.cache_dir) for s in selections)
-            return digest_of([[shard.key for own in plans for shard in own], self.recipe.for_ids])
+            plans.extend(plan_shards(s.files, self.options, self.cache_dir) for s in selections)
+            return digest_of([[shard.key for own in plans for shard in own], self.options.for_ids])
 
         def prepare_own_share() -> None:
             shards = [*{shard.key: shard for own in plans for shard in own}.values()]
@@ -173,12 +180,12 @@ class Preparation:
         return parallel_map(lambda file: with_digest(file, self.cache_dir), files)
 
     def _prepare_missing(self, shards: list[Shard], prepared: dict[str, Prepared | None]) -> None:
-        if missing := _look_up(shards, prepared):
+        if missing := _look_up(shards, prepared, self.tokenizer):
             storage.make_folder(self.cache_dir)
             # A program's own documents exist only in this process.
             engine = run_locally if missing[0].spans[0].file.block else self.engine
             engine(missing, self.tokenizer)
-            if _look_up(missing, prepared):
+            if _look_up(missing, prepared, self.tokenizer):
                 problem = f"what the workers wrote is not in {self.cache_dir}"
                 raise self.config.error(f"{problem}. They all have to share it", "data_cache_dir")
 
@@ -188,14 +195,15 @@ def _stop_if_given_up(size: int) -> None:
         raise RetryableError("the run is ending")
 
 
-def _look_up(shards: list[Shard], prepared: dict[str, Prepared | None]) -> list[Shard]:
+def _look_up(
+    shards: list[Shard], prepared: dict[str, Prepared | None], tokenizer: Tokenizer
+) -> list[Shard]:
     """Add the finished shards to `prepared`, and return the others."""
     unknown = [*{shard.key: shard for shard in shards if not prepared.get(shard.key)}.values()]
     for start in range(0, len(unknown), 1 << 12):  # a pool keeps a future for each of its items
         some = unknown[start : start + (1 << 12)]
-        prepared |= zip(
-            (shard.key for shard in some), parallel_map(Shard.prepared, some), strict=True
-        )
+        found = parallel_map(lambda shard: shard.prepared(tokenizer), some)
+        prepared |= zip((shard.key for shard in some), found, strict=True)
     return [shard for shard in unknown if not prepared[shard.key]]
 
 
@@ -204,10 +212,8 @@ def _sources(preparation: Preparation, documents: Any) -> list[Source]:
     has_documents = documents is not None or bool(config.plugins.data_factory)
     found: list[Any] = []
     if split == "eval" or not has_documents:
-        arguments = (config, split, preparation.tokenizer, preparation.recipe, has_documents)
-        hosts.together(
-            f"name {split}_files", lambda: found.extend(patterns.find_sources(*arguments))
-        )
+        arguments = (config, preparation.options, has_documents)
+        hosts.together(f"name {split}_files", lambda: found.extend(find_sources(*arguments)))
         return found
     label = "data"
     if documents is None:
@@ -216,7 +222,7 @@ def _sources(preparation: Preparation, documents: Any) -> list[Source]:
     elif config.data.train_files:
         problem = "the documents given as `data` would take its place. Give only one of the two"
         raise config.error(problem, "train_files")
-    return [sequences.sequence_source(documents, label, preparation.recipe.columns, hosts)]
+    return [sequences.sequence_source(documents, label, preparation.options, hosts)]
 
 
 def _share_a_file(catalogs: list[Catalog]) -> bool:

@@ -1,29 +1,28 @@
 """The unit of preparation, and the one function that prepares it on every engine."""
 
 import collections
+import contextlib
 import dataclasses
 import itertools
 from collections.abc import Container, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import NamedTuple
 
 import numpy as np
 
-from durax import storage
-from durax.data import pieces
-from durax.data.chat import Chat
-from durax.data.digests import digest_of, refuse_if_edited
-from durax.data.files import DataFile, Span, content_of
+from durax import background, storage
+from durax.data.files import DataFile, Span, content_of, digest_of, refuse_if_edited
 from durax.data.formats import text
-from durax.data.formats.readers import Broken, Ids, read_documents
-from durax.data.formats.streams import Advance
+from durax.data.formats.documents import Broken, DocumentReader, Ids
+from durax.data.formats.records import Correction
+from durax.data.formats.streams import Advance, ignore_progress
+from durax.data.formats.text import Piece
 from durax.data.formats.token_files import open_token_file
-from durax.data.pieces import Piece
-from durax.data.recipe import TokenizeOptions
+from durax.data.options import TokenizeOptions
 from durax.data.store.folder import Part, ShardFolder
-from durax.data.store.part_writer import Item, PartWriter, Separator
+from durax.data.store.part_writer import PartWriter, ShardItem, index_token_part
 from durax.data.tokenizer import Tokenizer
-from durax.errors import InputError
+from durax.errors import InputError, RetryableError
 
 SHARD_BYTES = 64 << 20
 # In characters of text, or in ids. A kill loses at most a part.
@@ -45,7 +44,7 @@ class Prepared(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Shard:
     spans: tuple[Span, ...]
-    recipe: TokenizeOptions
+    options: TokenizeOptions
     part_size: int
     cache_dir: str
     key: str
@@ -60,29 +59,50 @@ class Shard:
 
     @property
     def folder_for_ids(self) -> ShardFolder:
-        """Its folder if it turns out to hold conversations or lists of ids.
+        """Its folder if it turns out to hold conversations, lists of ids or a `Correction`.
 
         Their settings are no part of `key`, or a new chat template would tokenize all text again.
         """
-        return ShardFolder(self.cache_dir, digest_of([self.key, self.recipe.for_ids]))
+        settings = [self.options.for_ids, self.options.tokenizer_settings]
+        return ShardFolder(self.cache_dir, digest_of([self.key, *settings]))
 
-    def prepared(self) -> Prepared | None:
-        for folder in (self.folder, self.folder_for_ids):
-            if (parts := folder.finished()) is not None:
-                return Prepared(folder, parts)
+    def prepared(self, tokenizer: Tokenizer) -> Prepared | None:
+        plain = self.folder.finished()
+        if plain is not None and self._is_known_to_be_right(plain):
+            return Prepared(self.folder, plain)
+        if (parts := self.folder_for_ids.finished()) is not None:
+            return Prepared(self.folder_for_ids, parts)
+        if plain is not None and self._check(tokenizer):
+            return Prepared(self.folder, plain)
         return None
 
+    def _is_known_to_be_right(self, parts: list[Part]) -> bool:
+        """Versions 1 and 2 of the store may have misread an EOS's spelling, or a CSV's quotes."""
+        formats = {span.file.format for span in self.spans}
+        if formats == {"tokens"} or not (self.options.eos_spelling or formats & {"csv", "tsv"}):
+            return True
+        is_new = all(part.corrections is not None for part in parts)
+        return is_new or bool(storage.stat(f"{self.folder.location}/checked"))
 
-class _HoldsIds(Exception):
+    def _check(self, tokenizer: Tokenizer) -> bool:
+        """Read the files without tokenizing them, to see whether the stored tokens are right."""
+        if any(_is_not_plain(item) for item in _items(self, tokenizer, ignore_progress)):
+            return False
+        with contextlib.suppress(RetryableError):  # the store may be read-only
+            storage.write_atomically(f"{self.folder.location}/checked", b"")
+        return True
+
+
+class _NotPlainText(Exception):
     pass
 
 
-def plan_shards(files: list[DataFile], recipe: TokenizeOptions, cache_dir: str) -> list[Shard]:
-    shards, settings = [], recipe.for_text
+def plan_shards(files: list[DataFile], options: TokenizeOptions, cache_dir: str) -> list[Shard]:
+    shards, settings = [], options.for_text
     for spans in _divide(files):
         contents = [[content_of(span.file), span.start, span.stop] for span in spans]
         key = digest_of([contents, settings, PART_SIZE])
-        shards.append(Shard(tuple(spans), recipe, PART_SIZE, cache_dir, key))
+        shards.append(Shard(tuple(spans), options, PART_SIZE, cache_dir, key))
     return shards
 
 
@@ -113,11 +133,11 @@ def prepare_shard(
     file = shard.spans[0].file
     with storage.retryable(f"prepare {file.location} in {shard.folder.location}"):
         if file.format == "tokens":
-            _index_token_file(shard, tokenizer, advance, redo)
+            _index_token_file(shard, advance, redo)
             return
         try:
             _tokenize(shard, tokenizer, advance, cores, redo, with_ids=False)
-        except _HoldsIds:
+        except _NotPlainText:
             _tokenize(shard, tokenizer, advance, cores, redo, with_ids=True)
 
 
@@ -132,11 +152,9 @@ def _commit(shard: Shard, folder: ShardFolder, number: int, part: Part) -> None:
     folder.commit_part(number, part)
 
 
-def _index_token_file(
-    shard: Shard, tokenizer: Tokenizer, advance: Advance, redo: Container[int]
-) -> None:
+def _index_token_file(shard: Shard, advance: Advance, redo: Container[int]) -> None:
     folder, parts = shard.folder, []
-    with open_token_file(shard.spans[0].file, tokenizer) as file:
+    with open_token_file(shard.spans[0].file, shard.options) as file:
         for number, (start, stop) in enumerate(file.divide(shard.part_size)):
             part = None if number in redo else folder.finished_part(number)
             if not part:
@@ -146,7 +164,7 @@ def _index_token_file(
                     folder.writing(copy, folder.token_sums(number)) as tokens,
                     folder.writing(folder.index(number), folder.index_sums(number)) as index,
                 ):
-                    part = file.scan(start, stop, tokens, index, advance)
+                    part = index_token_part(file, start, stop, tokens, index, advance)
                 _commit(shard, folder, number, part)
             parts.append(part)
     folder.commit(parts)
@@ -163,7 +181,8 @@ def _tokenize(
     folder, parts = shard.folder_for_ids if with_ids else shard.folder, list[Part]()
     dtype = "<i4" if with_ids else "<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4"
     # An archive has no way in but its start, so a resume reads past the parts that are done.
-    batches = _batches(_items(shard, tokenizer, advance, with_ids), shard.part_size)
+    items = _items(shard, tokenizer, advance)
+    batches = _batches(items if with_ids else _only_plain(items), shard.part_size)
     for _, numbered in itertools.groupby(batches, key=lambda batch: batch[0]):
         number, carried = len(parts), parts[-1].carried if parts else None
         part = None if number in redo else folder.finished_part(number)
@@ -172,43 +191,52 @@ def _tokenize(
                 folder.writing(folder.tokens(number), folder.token_sums(number)) as tokens,
                 folder.writing(folder.index(number), folder.index_sums(number)) as index,
             ):
-                writer = PartWriter(tokens, index, dtype, tokenizer, shard.recipe, carried)
+                writer = PartWriter(tokens, index, dtype, tokenizer, shard.options, carried)
                 own = (batch for _, batch in numbered)
                 for batch, encoded in _encode_ahead(tokenizer, own, max(cores // 2, 2)):
                     writer.add(batch, encoded)
                 part = writer.finish()
+            if part.conversations:
+                part = dataclasses.replace(part, is_as_before=_is_as_before(shard, number))
             _commit(shard, folder, number, part)
         parts.append(part)
     folder.commit(parts)
 
 
-def _items(shard: Shard, tokenizer: Tokenizer, advance: Advance, with_ids: bool) -> Iterator[Item]:
-    recipe, chat = shard.recipe, Chat(tokenizer, shard.recipe)
+def _is_as_before(shard: Shard, number: int) -> bool:
+    """Whether the store holds this part as its version 2 read it, with the same ids and masks."""
+    before = ShardFolder(shard.cache_dir, digest_of([shard.key, shard.options.for_ids]))
+    sums = storage.read_or_none(before.token_sums(number))
+    return sums is not None and sums == storage.read(shard.folder_for_ids.token_sums(number))
+
+
+def _items(shard: Shard, tokenizer: Tokenizer, advance: Advance) -> Iterator[ShardItem]:
+    reader, limit = DocumentReader(tokenizer, shard.options), shard.options.max_bad_documents
     broken, first_broken = 0, ""
     for file, span in enumerate(shard.spans):
-        for document in read_documents(span, recipe, chat, advance):
-            if isinstance(document, Broken):
+        for content in reader.read(span, advance):
+            if isinstance(content, Broken):
                 broken += 1
-                first_broken = first_broken or document.described(span.file.location)
-                if broken > recipe.max_bad_documents:
-                    raise too_many_broken(recipe.max_bad_documents, broken, first_broken)
-                yield Item(file, document)
-            elif isinstance(document, Ids):
-                if not with_ids:
-                    raise _HoldsIds
-                yield Item(file, document)
-            else:
-                texts = text.split(document, recipe.separator) if recipe.separator else [document]
-                for number, fragments in enumerate(texts):
-                    if number:
-                        yield Item(file, Separator())
-                    for piece in pieces.cut(fragments, tokenizer.piece_characters):
-                        yield Item(file, piece)
+                first_broken = first_broken or content.described(span.file.location)
+                if broken > limit:
+                    raise too_many_broken(limit, broken, first_broken)
+            yield ShardItem(file, content)
 
 
-def _batches(items: Iterable[Item], part_size: int) -> Iterator[tuple[int, list[Item]]]:
+def _is_not_plain(item: ShardItem) -> bool:
+    return isinstance(item.content, Ids | Correction)
+
+
+def _only_plain(items: Iterable[ShardItem]) -> Iterator[ShardItem]:
+    for item in items:
+        if _is_not_plain(item):
+            raise _NotPlainText
+        yield item
+
+
+def _batches(items: Iterable[ShardItem], part_size: int) -> Iterator[tuple[int, list[ShardItem]]]:
     """Each batch with the number of its part."""
-    batch: list[Item] = []
+    batch: list[ShardItem] = []
     before, held = 0, 0
     for item in items:
         batch.append(item)
@@ -224,14 +252,16 @@ def _batches(items: Iterable[Item], part_size: int) -> Iterator[tuple[int, list[
 
 
 def _encode_ahead(
-    tokenizer: Tokenizer, batches: Iterable[list[Item]], at_once: int
-) -> Iterator[tuple[list[Item], list[np.ndarray]]]:
+    tokenizer: Tokenizer, batches: Iterable[list[ShardItem]], at_once: int
+) -> Iterator[tuple[list[ShardItem], list[np.ndarray]]]:
     """Keeps the tokenizer's cores busy while this thread parses and writes."""
-    pending: collections.deque[tuple[list[Item], Future[list[np.ndarray]]]] = collections.deque()
-    with ThreadPoolExecutor(at_once, "durax-tokenizer") as threads:
+    pending: collections.deque[tuple[list[ShardItem], Future[list[np.ndarray]]]] = (
+        collections.deque()
+    )
+    with background.Pool("tokenizer", at_once) as threads:
         for batch in batches:
             texts = [item.content for item in batch if isinstance(item.content, Piece)]
-            pending.append((batch, threads.submit(pieces.encode, tokenizer, texts)))
+            pending.append((batch, threads.submit(text.encode, tokenizer, texts)))
             if len(pending) > at_once:
                 oldest, encoded = pending.popleft()
                 yield oldest, encoded.result()

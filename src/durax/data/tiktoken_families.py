@@ -1,5 +1,6 @@
 """What a tiktoken file leaves out: how text splits into words, and the special tokens."""
 
+import hashlib
 from typing import NamedTuple
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -19,20 +20,32 @@ _O200K = (
 
 class Family(NamedTuple):
     pattern: str
-    vocab_size: int
-    bos_id: int | None
-    eos_id: int | None
+    special_tokens: int
+    # Their places among the special tokens, which take the first ids that the file leaves free.
+    bos: int | None
+    eos: int
+    eos_spelling: str = "<|endoftext|>"
 
 
-_BY_RANKS = {
-    50256: Family(_GPT2, 50257, 50256, 50256),  # r50k_base
-    50280: Family(_GPT2, 50281, 50256, 50256),  # p50k_base
-    100256: Family(_CL100K, 100277, 100257, 100257),
-    199998: Family(_O200K, 200019, 199999, 199999),
-    151643: Family(_LLAMA3.replace("{1,3}", ""), 151851, None, 151643),  # Qwen
+FAMILIES = {
+    "gpt2": Family(_GPT2, 1, 0, 0),
+    "cl100k": Family(_CL100K, 21, 1, 1),
+    "o200k": Family(_O200K, 21, 1, 1),
+    "llama3": Family(_LLAMA3, 256, 0, 1, "<|end_of_text|>"),
+    "qwen": Family(_LLAMA3.replace("{1,3}", ""), 208, None, 0),
+}
+# By the start of each file's SHA-256.
+_PUBLISHED = {
+    "306cd27f03c1a714": "gpt2",  # r50k_base
+    "94b5ca7dff4d0076": "gpt2",  # p50k_base
+    "223921b76ee99bde": "cl100k",
+    "446a9538cb6c348e": "o200k",
+    "82e9d31979e92ab9": "llama3",
+    "b2b1b8dfb5cc5f02": "qwen",
 }
 
 
-def family(ranks: int) -> Family:
-    """A published vocabulary is known by its size. Any other is read as Llama 3's is."""
-    return _BY_RANKS.get(ranks, Family(_LLAMA3, ranks + 256, ranks, ranks + 1))
+def published_family(tokens_and_ranks: list[list[str]]) -> str | None:
+    """It goes by the content, whatever line breaks a copy was saved with."""
+    as_published = "".join(f"{token} {rank}\n" for token, rank in tokens_and_ranks)
+    return _PUBLISHED.get(hashlib.sha256(as_published.encode()).hexdigest()[:16])

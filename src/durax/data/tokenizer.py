@@ -4,23 +4,33 @@ import abc
 import base64
 import hashlib
 import json
-import logging
+import os
 import re
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from durax import storage
 from durax.config.schema import DataConfig
-from durax.data import tiktoken_families
-from durax.data.tokenizer_files import CHAT_TEMPLATE, SETTINGS, find_tokenizer_files
+from durax.data import hub, tiktoken_families
+from durax.data.files import digest_of, refuse_lfs_pointer
 from durax.errors import InputError
 
-logger = logging.getLogger(__name__)
-
+_VOCABULARIES = {
+    "huggingface": ["tokenizer.json"],
+    "sentencepiece": ["tokenizer.model", "spiece.model"],
+    "tiktoken": ["tokenizer.model"],
+    "auto": ["tokenizer.json", "tokenizer.model", "spiece.model"],
+}
+# These say which tokens are BOS and EOS. The first that does counts.
+_SETTINGS = ["tokenizer_config.json", "special_tokens_map.json", "config.json"]
+_CHAT_TEMPLATE, _OTHER_CHAT_TEMPLATES = "chat_template.jinja", "additional_chat_templates"
+_HUB_NAME = re.compile(r"(hf://)?(\w[\w.-]*/)?\w[\w.-]*(@.+)?")
 # For a tokenizer.json that comes without a config which names them. The first that it has counts.
 _BOS_SPELLINGS = "<|begin_of_text|> <s> <bos> <|bos|> <|startoftext|> [BOS] [CLS]".split()
 _EOS_SPELLINGS = "<|end_of_text|> </s> <eos> <|eos|> <|endoftext|> [EOS] [SEP]".split()
+_NEVER_EOS = re.compile("unk|pad|mask|cls|bos|start|begin|<s>", re.IGNORECASE)
 
 
 class Tokenizer(abc.ABC):
@@ -29,6 +39,9 @@ class Tokenizer(abc.ABC):
     vocab_size: int
     bos_id: int | None
     eos_id: int | None
+    eos_spelling = ""
+    # If nothing says which token is the EOS, the special tokens that it may be.
+    eos_candidates: Sequence[str] = ()
     backend: Any = None  # the library's own object
     chat_template: str | None = None
     # A longer document is tokenized in pieces, which bounds memory and uses more cores.
@@ -46,6 +59,12 @@ class Tokenizer(abc.ABC):
         """Changes when the ids of some text may."""
         digest = hashlib.sha256(self._vocabulary).hexdigest()[:32]
         return f"{digest}-{self.bos_id}-{self.eos_id}"
+
+    @property
+    def settings_digest(self) -> str:
+        """Of the files beside the vocabulary, which decide how conversations are read."""
+        beside = list(self.files.items())[1:]
+        return digest_of({name: hashlib.sha256(content).hexdigest() for name, content in beside})
 
     @property
     def special_spellings(self) -> dict[str, str]:
@@ -75,7 +94,7 @@ class ByteTokenizer(Tokenizer):
 
 
 class HuggingFaceTokenizer(Tokenizer):
-    def __init__(self, files: dict[str, bytes], reading_version: int = 2) -> None:
+    def __init__(self, files: dict[str, bytes]) -> None:
         import tokenizers
 
         super().__init__(files)
@@ -84,10 +103,14 @@ class HuggingFaceTokenizer(Tokenizer):
         library.no_padding()
         library.encode_special_tokens = True
         self.vocab_size = max(library.get_vocab().values()) + 1
-        self._reading_version = reading_version
-        self._settings = [json.loads(files[name]) for name in list(files)[1:] if name in SETTINGS]
+        self._settings = [json.loads(files[name]) for name in list(files)[1:] if name in _SETTINGS]
         self.eos_id = self._special_id("eos", _EOS_SPELLINGS)
         self.bos_id = self._special_id("bos", _BOS_SPELLINGS)
+        self.eos_spelling = self.special_spellings.get("eos_token") or ""
+        if self.eos_id is None and not any("eos_token" in each for each in self._settings):
+            added = library.get_added_tokens_decoder().values()
+            special = [token.content for token in added if token.special]
+            self.eos_candidates = [each for each in special if not _NEVER_EOS.search(each)]
         self.chat_template = self._find_chat_template()
         # A model that looks whole words up (T5's) finds `</s>` in its own vocabulary regardless.
         self._spelled_out: dict[int, list[int]] = {}
@@ -104,9 +127,6 @@ class HuggingFaceTokenizer(Tokenizer):
                 and id_ != model.get("unk_id")
                 and token.content != model.get("unk_token")
             }
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.files, self._reading_version)
 
     @property
     def special_spellings(self) -> dict[str, str]:
@@ -130,17 +150,12 @@ class HuggingFaceTokenizer(Tokenizer):
         spellings = [spelling for spelling in usual_spellings if spelling in is_special]
         # Gemma's plain `<s>` and `</s>` are HTML's tags for struck-out text.
         special = [spelling for spelling in spellings if is_special[spelling]]
-        if special and special[0] != spellings[0]:
-            if self._reading_version == 1:
-                message = "This run keeps %s as its %s. A new run would take %s."
-                logger.warning(message, spellings[0], role.upper(), special[0])
-            else:
-                spellings = special
-        return self.backend.token_to_id(spellings[0]) if spellings else None
+        found = special or spellings
+        return self.backend.token_to_id(found[0]) if found else None
 
     def _find_chat_template(self) -> str | None:
-        if CHAT_TEMPLATE in self.files:
-            return self.files[CHAT_TEMPLATE].decode("utf-8-sig")
+        if _CHAT_TEMPLATE in self.files:
+            return self.files[_CHAT_TEMPLATE].decode("utf-8-sig")
         template = next((s["chat_template"] for s in self._settings if "chat_template" in s), None)
         if isinstance(template, list):
             return next((each["template"] for each in template if each["name"] == "default"), None)
@@ -172,6 +187,7 @@ class SentencePieceTokenizer(Tokenizer):
         self.vocab_size = library.vocab_size()
         self.bos_id = library.bos_id() if library.bos_id() >= 0 else None
         self.eos_id = library.eos_id() if library.eos_id() >= 0 else None
+        self.eos_spelling = "" if self.eos_id is None else library.id_to_piece(self.eos_id)
 
     def encode_batch(self, texts: list[str]) -> list[np.ndarray]:
         return [np.array(ids, np.uint32) for ids in self.backend.encode(texts)]
@@ -184,22 +200,44 @@ class TiktokenTokenizer(Tokenizer):
     # Its matcher panics at a million spaces in a row, and a piece may grow to 16 times this.
     piece_characters = 1 << 15
 
-    def __init__(self, files: dict[str, bytes]) -> None:
+    def __init__(self, files: dict[str, bytes], family: str) -> None:
+        """`family` says whose rules the file follows, unless it is a published one."""
         import tiktoken
 
         super().__init__(files)
         # tiktoken's own loader caches by path, and would return an edited file's old ranks.
-        lines = (line.split() for line in self._vocabulary.decode("utf-8-sig").splitlines())
-        self.ranks = ranks = {
-            base64.b64decode(token): int(rank) for token, rank in filter(None, lines)
-        }
+        lines = self._vocabulary.decode("utf-8-sig").splitlines()
+        pairs = [line.split() for line in lines if line.strip()]
+        self.ranks = ranks = {base64.b64decode(token): int(rank) for token, rank in pairs}
         self._ordinary = frozenset(ranks.values())
-        pattern, self.vocab_size, self.bos_id, self.eos_id = tiktoken_families.family(len(ranks))
         if not all(bytes([byte]) in ranks for byte in range(256)):
             raise ValueError("it lacks some of the 256 single bytes")
+        published = tiktoken_families.published_family(pairs)
+        if not (published or family):
+            raise InputError(
+                "tokenizer_path is no published tiktoken file, and such a file doesn't say how it "
+                "splits words. Set tiktoken_family to the one whose rules it was trained with: "
+                f"{', '.join(tiktoken_families.FAMILIES)}."
+            )
+        self._own_family = "" if published else family
+        rules = tiktoken_families.FAMILIES[published or family]
+        first_special = min(set(range(len(ranks) + 1)) - self._ordinary)
+        self.pattern, self.eos_spelling = rules.pattern, rules.eos_spelling
+        self.vocab_size = max(max(self._ordinary) + 1, first_special + rules.special_tokens)
+        self.bos_id = None if rules.bos is None else first_special + rules.bos
+        self.eos_id = first_special + rules.eos
         self.backend = tiktoken.Encoding(
-            "durax", pat_str=pattern, mergeable_ranks=ranks, special_tokens={}
+            "durax", pat_str=self.pattern, mergeable_ranks=ranks, special_tokens={}
         )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.files, self._own_family)
+
+    @property
+    def identity(self) -> str:
+        # Stores and checkpoints know Llama 3's rules by no name.
+        family = "" if self._own_family in ("", "llama3") else f"-{self._own_family}"
+        return super().identity + family
 
     def encode_batch(self, texts: list[str]) -> list[np.ndarray]:
         return [np.array(ids, np.uint32) for ids in self.backend.encode_ordinary_batch(texts)]
@@ -211,19 +249,46 @@ class TiktokenTokenizer(Tokenizer):
 def load_tokenizer(config: DataConfig) -> Tokenizer:
     if config.tokenizer_path == "bytes":
         return ByteTokenizer({})
-    files = find_tokenizer_files(config.tokenizer_path, config.tokenizer_type)
+    files = _read_files(config.tokenizer_path, _VOCABULARIES[config.tokenizer_type])
     kind = _kind_of(files) if config.tokenizer_type == "auto" else config.tokenizer_type
     try:
         if kind == "huggingface":
-            return HuggingFaceTokenizer(files, config.data_reading_version)
-        return (
-            SentencePieceTokenizer(files) if kind == "sentencepiece" else TiktokenTokenizer(files)
-        )
+            return HuggingFaceTokenizer(files)
+        if kind == "sentencepiece":
+            return SentencePieceTokenizer(files)
+        return TiktokenTokenizer(files, config.tiktoken_family)
+    except InputError:
+        raise
     except Exception as error:  # the tokenizers library raises plain Exception
         raise InputError(
             f"tokenizer_path={config.tokenizer_path} can't be read as a {kind} tokenizer: "
             f"{str(error)[:200]}. If it is another kind, set tokenizer_type."
         ) from error
+
+
+def _read_files(location: str, vocabularies: list[str]) -> dict[str, bytes]:
+    """Contents by file name: the vocabulary, then the settings that lie beside a .json one."""
+    beside = [*_SETTINGS, _CHAT_TEMPLATE]
+    path = os.path.expanduser(location).rstrip("/")
+    if location.startswith(hub.SCHEME) or not storage.exists(path):
+        is_file_name = location.lower().endswith((".json", ".model", ".tiktoken"))
+        if is_file_name or not _HUB_NAME.fullmatch(location):
+            raise InputError(f"tokenizer_path={location} doesn't exist.")
+        path = str(hub.download(location, [*vocabularies, *beside, f"{_OTHER_CHAT_TEMPLATES}/*"]))
+    if not storage.stat(path):
+        found = [name for name in vocabularies if storage.stat(f"{path}/{name}")]
+        if not found:
+            raise InputError(f"tokenizer_path={location} holds no {' or '.join(vocabularies)}.")
+        path = f"{path}/{found[0]}"
+    folder, name = os.path.split(path)
+    files = {name: storage.read(path)}
+    refuse_lfs_pointer(path, files[name])
+    if name.lower().endswith(".json"):
+        others = storage.names(os.path.join(folder, _OTHER_CHAT_TEMPLATES))
+        for name in [*beside, *(f"{_OTHER_CHAT_TEMPLATES}/{other}" for other in others)]:
+            if (content := storage.read_or_none(os.path.join(folder, name))) is not None:
+                files[name] = content
+    return files
 
 
 def _spelling(token: Any) -> str | None:

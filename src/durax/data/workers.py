@@ -113,9 +113,10 @@ def _prepare(shard: Shard, tokenizer: Tokenizer, advance: Advance, cores: int) -
     try:
         prepare_shard(shard, tokenizer, advance, cores)
     except RetryableError:
-        if not shard.prepared():  # else another writer was first, and has cleared this one's drafts
+        # Another writer may have been first, and cleared the drafts of this one.
+        if not shard.prepared(tokenizer):
             raise
-    if prepared := shard.prepared():
+    if prepared := shard.prepared(tokenizer):
         storage.remove_drafts(prepared.folder.location)
 
 

@@ -16,7 +16,7 @@ from jax.sharding import AxisType, Mesh
 from durax.checkpoint.policy import AUTOSAVE_SECONDS, AUTOSAVES_TO_KEEP
 from durax.config import Config
 from durax.config.schema import MESH_AXES
-from durax.data.sources import hub_dataset
+from durax.data import hub
 from durax.data.workers import Limited, NotPreparedError
 from durax.errors import DuraxError
 from durax.parallel.accelerators import peak_tflops
@@ -110,7 +110,7 @@ def _schedule_with_data(run: DryRun, devices: int, scratch: str) -> RunSchedule:
     config = run.config
     if config.data.dataset_type == "synthetic":
         return run.schedule(devices)
-    if config.plugins.data_factory or hub_dataset.is_named(config.data):
+    if config.plugins.data_factory or hub.names_a_dataset(config.data):
         raise _DataOutOfReach("a plan doesn't call data_factory or download hf_path.")
     if config.origins["tokenizer_path"].is_preset and not (config.train_files or config.phases):
         raise _DataOutOfReach("train_files is not set.")  # which is worth no tokenizer's download

@@ -9,7 +9,7 @@ from durax.config.schema import SECTION_OF_KEY
 Changes = dict[str, dict[str, Any]]
 
 # Where the run is, what it took from its checkpoint, and what only other commands read.
-_SILENT_KEYS = ("base_output_directory", "run_name", "data_reading_version", "batch_devices")
+_SILENT_KEYS = ("base_output_directory", "run_name", "batch_devices")
 _SILENT_SECTIONS = ("sampling", "launch")
 
 # `evaluated_data` is no key, but a digest of the rows and items that an evaluation scores.

@@ -15,6 +15,7 @@ from durax.checkpoint.lock import RunLock
 from durax.config import Config
 from durax.convert import keep_tokenizer
 from durax.convert.export import warn_if_not_exportable
+from durax.data.fingerprint import write_record
 from durax.logging import EventLog
 from durax.parallel import hosts
 from durax.parallel.watchdog import Watchdog
@@ -136,14 +137,16 @@ def _check_that_scores_exist(config: Config, setup: PhaseSetup, has_evaluators: 
 
 
 def write_settings(config: Config, setups: Sequence[PhaseSetup]) -> None:
-    """Write config.yml, the tokenizer's copy and the choice of kernels. Every process calls it."""
+    """Write config.yml, and record the tokenizer, data and kernels. Every process calls it."""
     chosen = {setup.phase.name: setup.train_step.model.execution.record() for setup in setups}
     kernels = json.dumps({"format_version": _KERNELS_VERSION, "phases": chosen})
+    corpora = [corpus for setup in setups for corpus in setup.data.corpora]
 
     def write() -> None:
         storage.write_atomically(f"{config.run_dir}/config.yml", config.to_yaml().encode())
         storage.write_atomically(f"{config.run_dir}/{_KERNELS_FILE}", kernels.encode())
         keep_tokenizer(config)
+        write_record(config.run_dir, corpora)
 
     hosts.on_leader("config.yml", write)
 

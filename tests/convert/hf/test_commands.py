@@ -135,7 +135,9 @@ def test_a_run_that_began_from_hugging_face_outlives_its_source(durax_says, tmp_
 @pytest.mark.slow
 def test_a_run_on_token_files_has_the_tokenizer_that_the_user_names(durax_says, tmp_path):
     np.arange(400, dtype=np.uint16).tofile(tmp_path / "ids.bin")
-    run = Trained(tmp_path, train_files="ids.bin", eval_files="ids.bin")
+    np.arange(99, dtype=np.uint16).tofile(tmp_path / "val.bin")
+    ids = {"token_dtype": "uint16", "document_separator_id": -1}
+    run = Trained(tmp_path, train_files="ids.bin", eval_files="val.bin", **ids)
     durax_says("export", run.config_file, "--out", tmp_path / "out")
     assert not list((tmp_path / "out").glob("tokenizer*"))
     named = f"tokenizer_path={trained_json(tmp_path)}/tokenizer.json"

@@ -87,7 +87,8 @@ def exported(tokenizer, folder, add_bos=True):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_an_exported_tokenizer_gives_the_same_ids(kind, tmp_path):
-    ours = load_tokenizer(load_config(tokenizer_path=KINDS[kind](tmp_path)).data)
+    config = load_config(tokenizer_path=KINDS[kind](tmp_path), tiktoken_family="llama3")
+    ours = load_tokenizer(config.data)
     theirs = exported(ours, tmp_path / "out")
     assert len(theirs) == ours.vocab_size
     assert (theirs.bos_token_id, theirs.eos_token_id) == (ours.bos_id, ours.eos_id)

@@ -11,7 +11,6 @@ from tokenizers import decoders, models, pre_tokenizers, processors
 from durax import extras
 from durax.convert.hf import files
 from durax.convert.hf.files import TOKENIZER, TOKENIZER_MODEL, Files, write_json
-from durax.data import tiktoken_families
 from durax.data.tokenizer import (
     HuggingFaceTokenizer,
     SentencePieceTokenizer,
@@ -169,8 +168,7 @@ def _from_tiktoken(tokenizer: TiktokenTokenizer) -> tokenizers.Tokenizer:
     names = {tokenizer.bos_id: "<|bos|>", tokenizer.eos_id: "<|eos|>"}
     unranked = sorted(set(range(tokenizer.vocab_size)) - set(tokenizer.ranks.values()))
     special = {names.get(id_, f"<|reserved_{id_}|>"): id_ for id_ in unranked}
-    pattern = tiktoken_families.family(len(tokenizer.ranks)).pattern
-    converter = TikTokenConverter(pattern=pattern, extra_special_tokens=list(special))
+    converter = TikTokenConverter(pattern=tokenizer.pattern, extra_special_tokens=list(special))
     # Among the ranks, the special tokens keep their ids, which may lie between the others'.
     ranks = tokenizer.ranks | {name.encode(): id_ for name, id_ in special.items()}
     converter.load_tiktoken_bpe = lambda file: ranks

@@ -7,11 +7,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from durax.data.files import DataFile, Span
-from durax.data.formats.records import BadRecord, Bare, Records, lines
+from durax.data.formats.records import BadRecord, Bare, Records
 from durax.data.formats.streams import (
     Advance,
     Unreadable,
     bad_input,
+    lines,
     open_file,
     read_chunks,
     read_head,
@@ -89,9 +90,9 @@ def _parse_line(file: DataFile, line: bytes) -> Mapping[str, Any] | BadRecord:
         return BadRecord(_explain(file, error))
     except (ValueError, RecursionError) as error:
         return BadRecord(f"unreadable JSON ({str(error)[:100]}).")
-    return (
-        record if isinstance(record, dict) else BadRecord(f"this is not a JSON object. {_ADVICE}")
-    )
+    if not isinstance(record, dict):
+        return BadRecord(f"this is not a JSON object. {_ADVICE}")
+    return record
 
 
 def _explain(file: DataFile, error: json.JSONDecodeError) -> str:

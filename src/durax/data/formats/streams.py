@@ -3,10 +3,10 @@
 import bz2
 import codecs
 import contextlib
+import functools
 import gzip
 import lzma
-import shutil
-import tempfile
+import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any
@@ -15,19 +15,25 @@ from durax import storage
 from durax.data.files import TEXTUAL, DataFile, refuse_lfs_pointer
 from durax.errors import InputError
 
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
 # Told how many more of a file's bytes are done. It may raise, to stop the work.
 Advance = Callable[[int], None]
 
+MAX_RECORD_BYTES = 64 << 20
+TOO_LARGE = "a record may hold 64 MiB at most. Split it, or save it as a .txt file of its own."
 _CHUNK_BYTES = 1 << 18
-# Zstandard's stream reader takes a cut-off file for a whole one. Its decompressor object knows,
-# but has no limit on its output, which can be 32,000 times its input.
-_ZSTD_INPUT_BYTES = 1 << 10
-
-
-_ARCHIVES: dict[str, tuple[str, Any]] = {
-    "gz": ("gzip", gzip),
-    "bz2": ("bzip2", bz2),
-    "xz": ("xz", lzma),
+# `zstd --long` needs a larger window than the library allows by default.
+_open_zstd = functools.partial(zstd.open, options={zstd.DecompressionParameter.window_log_max: 31})
+_ARCHIVES: dict[str, tuple[str, Callable[..., Any]]] = {
+    "gz": ("gzip", gzip.open),
+    "bz2": ("bzip2", bz2.open),
+    "xz": ("xz", lzma.open),
+    "zst": ("Zstandard", _open_zstd),
+    "zstd": ("Zstandard", _open_zstd),
 }
 _MISNAMED = {
     b"\x1f\x8b\x08": "a gzip archive. Add .gz to its name.",
@@ -43,10 +49,13 @@ class Unreadable(Exception):
     """The rest of the file can't be read. The reader that catches this knows the line."""
 
 
+def ignore_progress(size: int) -> None:
+    pass
+
+
 @contextlib.contextmanager
 def open_file(file: DataFile) -> Iterator[IO[bytes]]:
-    stream: Any
-    with storage.path(file.location).open("rb") as stream:
+    with storage.retryable(f"read {file.location}"), storage.open_file(file.location) as stream:
         start = stream.read(32)
         refuse_lfs_pointer(file.location, start)
         for magic, kind in _MISNAMED.items():
@@ -54,19 +63,6 @@ def open_file(file: DataFile) -> Iterator[IO[bytes]]:
                 raise bad_input(file, "the start", f"this is {kind}")
         stream.seek(0)
         yield stream
-
-
-@contextlib.contextmanager
-def local_copy(file: DataFile) -> Iterator[str]:
-    """A local path with the file's content, for libraries that take nothing else."""
-    with open_file(file) as stream:
-        if not storage.is_remote(file.location):
-            yield file.location
-            return
-        with tempfile.NamedTemporaryFile(prefix="durax-") as copy:
-            shutil.copyfileobj(stream, copy)
-            copy.flush()
-            yield copy.name
 
 
 def read_chunks(file: DataFile, advance: Advance, start: int = 0) -> Iterator[bytes]:
@@ -81,14 +77,28 @@ def read_chunks(file: DataFile, advance: Advance, start: int = 0) -> Iterator[by
 
 
 def read_head(file: DataFile, size: int) -> bytes:
-    """About this much of the start, for a look at it. Faults are left to the real reading."""
+    """The start, for a look at it. Faults are left to the real reading."""
     head = bytearray()
     with contextlib.suppress(Unreadable):
-        for chunk in read_chunks(file, lambda size: None):
+        for chunk in read_chunks(file, ignore_progress):
             head += chunk
             if len(head) >= size:
                 break
-    return bytes(head)
+    return bytes(head[:size])
+
+
+def lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    unfinished = bytearray()
+    for chunk in chunks:
+        first, *others = chunk.split(b"\n")
+        unfinished += first
+        if len(unfinished) > MAX_RECORD_BYTES:
+            raise Unreadable(TOO_LARGE)
+        if others:
+            yield bytes(unfinished)
+            unfinished = bytearray(others.pop())
+            yield from others
+    yield bytes(unfinished)
 
 
 def bad_input(file: DataFile, place: str, problem: object) -> InputError:
@@ -102,6 +112,12 @@ def wrong_encoding(file: DataFile) -> str:
     )
 
 
+def is_storage_fault(error: Exception) -> bool:
+    """Archives and Arrow raise OSError for bad content too, but with no error number."""
+    is_network_fault = isinstance(error, ConnectionError | TimeoutError)
+    return is_network_fault or bool(getattr(error, "errno", None))
+
+
 def _as_utf8(chunks: Iterable[bytes], encoding: str) -> Iterator[bytes]:
     try:
         for text in codecs.iterdecode(chunks, encoding, _MARK_BAD_BYTES):
@@ -110,37 +126,16 @@ def _as_utf8(chunks: Iterable[bytes], encoding: str) -> Iterator[bytes]:
         raise Unreadable(f"data_encoding={encoding} can't read this file ({error}).") from None
 
 
-def _decompressed(stream: Any, compression: str) -> Iterator[bytes]:
+def _decompressed(stream: IO[bytes], compression: str) -> Iterator[bytes]:
     if not compression:
-        return iter(lambda: stream.read(_CHUNK_BYTES), b"")
-    if compression in _ARCHIVES:
-        return _standard_archive(stream, *_ARCHIVES[compression])
-    return _zstandard(stream)
-
-
-def _standard_archive(stream: IO[bytes], name: str, library: Any) -> Iterator[bytes]:
-    archive = library.open(stream, "rb")
+        yield from iter(lambda: stream.read(_CHUNK_BYTES), b"")
+        return
+    name, open_archive = _ARCHIVES[compression]
+    archive = open_archive(stream, "rb")
     try:
         # read1 hands over what precedes a fault, so that the error names the right line.
         yield from iter(lambda: archive.read1(_CHUNK_BYTES), b"")
-    except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
-        if getattr(error, "errno", None):  # the storage failed, not the file
+    except (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
+        if is_storage_fault(error):
             raise
         raise Unreadable(f"the {name} archive is cut off or damaged ({error}).") from None
-
-
-def _zstandard(stream: IO[bytes]) -> Iterator[bytes]:
-    import zstandard
-
-    decompressor = zstandard.ZstdDecompressor(max_window_size=1 << 31)  # for `zstd --long`
-    frame = decompressor.decompressobj()
-    try:
-        while compressed := frame.unused_data or stream.read(_ZSTD_INPUT_BYTES):
-            if frame.eof:
-                frame = decompressor.decompressobj()
-            if chunk := frame.decompress(compressed):
-                yield chunk
-    except zstandard.ZstdError as error:
-        raise Unreadable(f"the Zstandard archive is damaged ({error}).") from None
-    if not frame.eof:
-        raise Unreadable("the Zstandard archive is cut off.")

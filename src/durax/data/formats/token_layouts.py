@@ -1,7 +1,11 @@
-"""How ids lie in a token file: by its header, or else by token_dtype."""
+"""How ids lie in a token file: by its header, by Megatron's index, or else by token_dtype."""
 
+import bisect
 import io
+import re
 import struct
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -9,24 +13,20 @@ from durax.data.files import DataFile, TokenLayout
 from durax.data.formats.streams import bad_input
 
 HEAD_BYTES = 1 << 16
-NANOGPT = TokenLayout("nanoGPT", "<u2", 0, 50256)
-_GPT2_PADDED_VOCABULARY = 50304
+_GPT2_END_OF_TEXT, _GPT2_PADDED_VOCABULARY = 50256, 50304
 _LLMC_HEADER_BYTES = 1024
-_LLMC_KINDS = {20240520: ("<u2", 50256), 20240801: ("<u4", 128000)}
+# Its magic number names the tokenizer: GPT-2's, or Llama 3's.
+_LLMC_KINDS = {20240520: ("<u2", _GPT2_END_OF_TEXT), 20240801: ("<u4", 128000)}
 _LITGPT_HEADER = struct.Struct("<7sQBQ")
+_MEGATRON_HEADER = struct.Struct("<9sQBQQ")
 # Megatron's codes, which lit-gpt took over.
-DTYPE_CODES = {1: "|u1", 2: "|i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+_DTYPE_CODES = {1: "|u1", 2: "|i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+_ENTRIES_A_CHECK = 1 << 20
+# Too long for ids to start so by chance.
 _OTHER_FORMATS = {
     b"PK\3\4": "a zip archive, such as torch.save and numpy.savez write",
     b"\x80\2\x8a\x0a": "a file from torch.save",
-    b"\x80\4\x95": "a pickle",
-    b"\x80\5\x95": "a pickle",
-    b"\x1f\x8b\x08": "a gzip archive",
     b"\x28\xb5\x2f\xfd": "a Zstandard archive",
-    b"\xfd7zXZ": "an xz archive",
-    b"PAR1": "a Parquet file",
-    b"ARROW1": "an Arrow file",
-    b"\xff\xff\xff\xff": "an Arrow stream",
     b"\x89HDF": "an HDF5 file",
     b"GGUF": "a model in GGUF",
     b"MMIDIDX": "a Megatron index",
@@ -36,35 +36,27 @@ _OTHER_FORMATS = {
 
 
 def find_layout(file: DataFile, head: bytes, token_dtype: str) -> TokenLayout:
-    """A layout of the kind "nanoGPT" or "bare" has no header to vouch for it."""
-    if layout := llmc_layout(file, head):
-        return layout
+    magic, _, count = struct.unpack_from("<iiI", head.ljust(12, b"\0"))
+    if magic in _LLMC_KINDS:
+        dtype, end_of_text = _LLMC_KINDS[magic]
+        _check_size(file, _LLMC_HEADER_BYTES + count * np.dtype(dtype).itemsize, "its header")
+        return TokenLayout("llm.c", dtype, _LLMC_HEADER_BYTES, end_of_text)
     if head.startswith(b"\x93NUMPY"):
         layout = _numpy_layout(file, head)
     elif head.startswith(b"LITPKDS"):
         layout = _litgpt_layout(file, head)
     else:
         layout = _bare_layout(file, head, token_dtype)
-    if layout.kind == "nanoGPT" or layout.row_tokens:
-        return layout
-    ids = _ids(head[layout.header_bytes :], layout.dtype)
-    fits_gpt2 = ids.max(initial=0) < _GPT2_PADDED_VOCABULARY
-    return layout._replace(separator=NANOGPT.separator if fits_gpt2 else None)
+    # This only completes the name under which the file is stored. It never cuts documents.
+    fits_gpt2 = layout.kind == "nanoGPT" or largest_id(head, layout) < _GPT2_PADDED_VOCABULARY
+    if fits_gpt2 and not layout.row_tokens:
+        return layout._replace(end_of_text=_GPT2_END_OF_TEXT)
+    return layout
 
 
-def llmc_layout(file: DataFile, head: bytes) -> TokenLayout | None:
-    magic, _, count = struct.unpack_from("<iiI", head.ljust(12, b"\0"))
-    if magic not in _LLMC_KINDS:
-        return None
-    dtype, separator = _LLMC_KINDS[magic]
-    check_size(file, _LLMC_HEADER_BYTES + count * np.dtype(dtype).itemsize, "its header")
-    return TokenLayout("llm.c", dtype, _LLMC_HEADER_BYTES, separator)
-
-
-def check_size(file: DataFile, expected: int, authority: str) -> None:
-    if file.size != expected:
-        problem = f"it has {file.size} bytes where {authority} promises {expected}. Is it cut off?"
-        raise bad_input(file, "the end", problem)
+def largest_id(head: bytes, layout: TokenLayout) -> int:
+    content, dtype = head[layout.header_bytes :], np.dtype(layout.dtype)
+    return int(np.frombuffer(content, dtype, len(content) // dtype.itemsize).max(initial=0))
 
 
 def _numpy_layout(file: DataFile, head: bytes) -> TokenLayout:
@@ -80,51 +72,102 @@ def _numpy_layout(file: DataFile, head: bytes) -> TokenLayout:
         order = " in Fortran's order" if is_fortran else ""
         problem = f"it holds {dtype} of shape {shape}{order}. Save whole numbers, flat or in rows."
         raise bad_input(file, "the header", problem)
-    check_size(file, stream.tell() + int(np.prod(shape)) * dtype.itemsize, "its header")
+    _check_size(file, stream.tell() + int(np.prod(shape)) * dtype.itemsize, "its header")
     return TokenLayout("npy", dtype.str, stream.tell(), None, sizes[1] if len(sizes) == 2 else 0)
 
 
 def _litgpt_layout(file: DataFile, head: bytes) -> TokenLayout:
     _, version, code, count = _LITGPT_HEADER.unpack_from(head.ljust(_LITGPT_HEADER.size, b"\0"))
-    if version != 1 or code not in DTYPE_CODES:
+    if version != 1 or code not in _DTYPE_CODES:
         raise bad_input(file, "the header", "this is not a LITPKDS chunk of token ids.")
-    dtype = DTYPE_CODES[code]
-    check_size(file, _LITGPT_HEADER.size + count * np.dtype(dtype).itemsize, "its header")
+    dtype = _DTYPE_CODES[code]
+    _check_size(file, _LITGPT_HEADER.size + count * np.dtype(dtype).itemsize, "its header")
     return TokenLayout("lit-gpt", dtype, _LITGPT_HEADER.size)
 
 
 def _bare_layout(file: DataFile, head: bytes, token_dtype: str) -> TokenLayout:
-    # By chance, ids can start as another format does, so token_dtype has the last word.
-    if not token_dtype and (other := _other_format(head)):
-        problem = f"this is {other}, not bare ids. Convert it to .npy or another format."
-        raise bad_input(file, "the start", f"{problem} If it is bare ids, set token_dtype.")
+    if other := _other_format(file, head):
+        raise bad_input(file, "the start", f"this is {other}, not bare ids. Convert it to .npy.")
+    if file.size and not token_dtype:
+        problem = "no header or .idx says how wide its ids are. Set token_dtype"
+        example = "nanoGPT's files need token_dtype=uint16 document_separator_id=50256"
+        raise bad_input(file, "the start", f"{problem}: {example}.")
     dtype = np.dtype(token_dtype or "uint16").newbyteorder("<")
     if file.size % dtype.itemsize:
         problem = f"it is cut off, or doesn't hold {8 * dtype.itemsize}-bit ids. See token_dtype."
         raise bad_input(file, "the end", problem)
-    if not token_dtype and _looks_wider(_ids(head, "<u2")):
-        problem = "these look like 32-bit ids, or wider ones. Set token_dtype, such as uint32."
+    if dtype.itemsize == 2 and _are_wider_than_16_bits(head):
+        problem = f"token_dtype={token_dtype}, but these are wider ids. Try uint32."
         raise bad_input(file, "the start", problem)
-    return NANOGPT if dtype == NANOGPT.dtype else TokenLayout("bare", dtype.str)
+    return TokenLayout("nanoGPT" if dtype == "<u2" else "bare", dtype.str)
 
 
-def _other_format(head: bytes) -> str | None:
+def _are_wider_than_16_bits(head: bytes) -> bool:
+    """A wider id's upper half is small, and nearly always below its lower half."""
+    lower, upper = np.frombuffer(head, "<u2", len(head) // 4 * 2).reshape(-1, 2).T
+    unequal, falling = np.count_nonzero(lower != upper), np.count_nonzero(lower > upper)
+    return bool(unequal >= 64 and falling > 0.9 * unequal and np.mean(upper < 32) > 0.9)
+
+
+def _other_format(file: DataFile, head: bytes) -> str | None:
     count, first_offset = struct.unpack_from("<II", head.ljust(8, b"\0"))
-    if count and first_offset == 4 * (count + 2):  # a count of items, then where each starts
-        return "a chunk of litdata or of Mosaic's streaming"
-    if head[4:10] == b'\0\0\0\0{"':
-        return "a safetensors file"
+    # It starts with a count of items, and then where each starts.
+    if first_offset == 4 * (count + 2) and re.search(r"/chunk-\d+-\d+\.bin$", file.location):
+        return "a chunk of litdata"
     return next((name for magic, name in _OTHER_FORMATS.items() if head.startswith(magic)), None)
 
 
-def _looks_wider(words: np.ndarray) -> bool:
-    """A wider id's upper half is small, and nearly always below its lower half."""
-    lower, upper = words[: len(words) // 2 * 2].reshape(-1, 2).T
-    unequal = np.count_nonzero(lower != upper)
-    if unequal < 16:
-        return False
-    return bool(np.mean(upper < 32) > 0.9 and np.count_nonzero(lower > upper) > 0.9 * unequal)
+def _check_size(file: DataFile, expected: int, authority: str) -> None:
+    if file.size != expected:
+        problem = f"it has {file.size} bytes where {authority} promises {expected}. Is it cut off?"
+        raise bad_input(file, "the end", problem)
 
 
-def _ids(content: bytes, dtype: str) -> np.ndarray:
-    return np.frombuffer(content, dtype, len(content) // np.dtype(dtype).itemsize)
+class MegatronIndex:
+    """Where the documents of a .bin start. The .idx is mapped, since it can outgrow memory."""
+
+    def __init__(self, file: DataFile, index: DataFile, local_index: Path) -> None:
+        with open(local_index, "rb") as stream:
+            header = stream.read(_MEGATRON_HEADER.size).ljust(_MEGATRON_HEADER.size, b"\0")
+        magic, version, code, sequences, documents = _MEGATRON_HEADER.unpack(header)
+        if (magic, version) != (b"MMIDIDX\0\0", 1) or code not in _DTYPE_CODES:
+            raise bad_input(index, "the header", "this is not a Megatron index of token ids.")
+        if index.size < len(header) + 12 * sequences + 8 * documents:
+            raise bad_input(index, "the end", "the file is cut off.")
+        self.dtype, content = np.dtype(_DTYPE_CODES[code]), np.memmap(local_index, mode="r")
+        lengths = np.frombuffer(content, "<i4", sequences, len(header))
+        pointers = np.frombuffer(content, "<i8", sequences, len(header) + 4 * sequences)
+        firsts = np.frombuffer(content, "<i8", documents, len(header) + 12 * sequences)
+        end = int(pointers[-1]) + int(lengths[-1]) * self.dtype.itemsize if sequences else 0
+        if file.pieces and file.size != end:
+            problem = f"it promises {end} bytes, and the {len(file.pieces)} pieces hold {file.size}"
+            raise bad_input(index, "the end", f"{problem}. Is one missing or cut off?")
+        _check_size(file, end, index.location)
+        # Both tables are searched by bisection, and what is found there is looked up.
+        if not (_ascends(pointers, end) and _ascends(firsts, sequences)):
+            raise bad_input(index, "the offsets", "they are out of order or range. Is it damaged?")
+        self._tokens = end // self.dtype.itemsize
+        self._sequence_bytes = pointers
+        self._first_sequences = firsts[: bisect.bisect_left(firsts, sequences)]
+
+    def starts(self, start: int, stop: int) -> np.ndarray:
+        """The tokens in this range at which a document starts, apart from the file's first."""
+
+        def first_token(sequence: Any) -> Any:
+            return self._sequence_bytes[sequence] // self.dtype.itemsize
+
+        sequences = self._first_sequences
+        low, high = (bisect.bisect_left(sequences, at, key=first_token) for at in (start, stop))
+        starts = np.append(first_token(sequences[low : high + 1]), self._tokens)
+        # A document of one token has no target, so it joins its neighbour.
+        starts = starts[:-1][np.diff(starts) > 1]
+        return starts[(starts > 1) & (starts < stop)]
+
+
+def _ascends(table: np.ndarray, most: int) -> bool:
+    """Whether it goes from 0 or more to `most` or less, and never down."""
+    for at in range(0, len(table), _ENTRIES_A_CHECK):
+        run = table[at : at + _ENTRIES_A_CHECK + 1]
+        if run[0] < 0 or run[-1] > most or (run[:-1] > run[1:]).any():
+            return False
+    return True

@@ -1,144 +1,164 @@
-"""Which of a pattern's files are data, and how each is read. Mistakes are named here."""
+"""Which files a pattern matches, and how each is read. None is left out on a guess."""
 
 import dataclasses
+import fnmatch
 import os
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from durax import storage
-from durax.data.files import READABLE, TEXTUAL, DataFile, format_of
-from durax.data.formats import text, token_layouts
-from durax.data.formats.streams import bad_input, read_head, wrong_encoding
-from durax.data.sources.listing import Entry, unreadable
-from durax.data.sources.side_files import without_side_files
+from durax.data.files import READABLE, TEXTUAL, DataFile, format_of, with_digest
+from durax.data.formats import records, text, token_files
+from durax.data.formats.documents import starts_with_columns
+from durax.data.options import TokenizeOptions
 from durax.errors import InputError
+from durax.storage import FileInfo
 
-_TEXT_HEAD_BYTES = 1 << 20
-_USUAL_SEPARATORS = ("<|endoftext|>", "<|end_of_text|>")
-_PIECE = re.compile(r"(.+?)(?:-\d+-of-\d+\.bin|\.bin-\d+-of-\d+)", re.IGNORECASE)
-
-
-class Reading(NamedTuple):
-    """The settings that bear on a selection."""
-
-    key: str
-    version: int
-    columns: tuple[str, ...]
-    encoding: str
-    token_dtype: str
-    separator: str
-    has_tokenizer: bool
-    eos_spelling: str
-
-
-def select(
-    pattern: str, entries: list[Entry], reading: Reading, notes: list[str]
-) -> list[DataFile]:
-    files, unknown = files_of(entries, reading)
-    indexes = indexes_of(entries)
-    files = _with_pieces_joined(files, indexes, pattern, notes)
-    if not files:
-        raise InputError(f"{reading.key}: {unknown[0]} has no format that Durax reads: {READABLE}.")
-    paired = {file.index.location for file in files if file.index}
-    add_note(notes, reading, "left out {} of unknown format", set(unknown) - paired)
-    files, causes = without_side_files(files, reading.columns)
-    for format_ in sorted({file.format for file in causes}):
-        alike = [file for file in causes if file.format == format_]
-        notes.append(
-            f"{reading.key}: left out {len(alike)} that seem to describe the data, such as "
-            f"{alike[0].location}: {causes[alike[0]]} If it is data, name it after a `;`."
-        )
-
-    findings = storage.patience.in_parallel(lambda file: inspect(file, reading), files)
-    for problem in dict.fromkeys(problem for _, problem in findings if problem):
-        affected = [file.location for file, found in findings if found == problem]
-        notes.append(f"{reading.key}: {_some(affected)}: {problem}")
-    return [file for file, _ in findings]
+# What systems and jobs leave behind. These are not even listed.
+_LEFTOVER_FILE = re.compile(r"\..*|_[^.]*|thumbs\.db|desktop\.ini", re.IGNORECASE)
+_LEFTOVER_FOLDER = re.compile(
+    r"\..*|__\w+__|__MACOSX|lost\+found"
+    r"|_(temporary|temp|tmp|logs|delta_log|(spark_)?metadata|staging)",
+    re.IGNORECASE,
+)
+_SIDE_FILE = re.compile(
+    r"""
+    (readme|licen[cs]e) (\.txt | \.rst | ([-_.].*)?\.md)?
+    | (changelog|changes|contributing)\.md | citation\.(cff|bib)
+    | .*\.(md5|sha1|sha256|crc) | (md5|sha1|sha256|check)sums(\.txt)?
+    # a tokenizer's
+    | (tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|encoder)\.json
+    | (merges|vocab)\.txt | vocab\.bpe | .*\.(model|vocab|tiktoken|jinja)
+    # the datasets library's
+    | (dataset_infos?|dataset_dict|features|state)\.json | cache-[0-9a-f]{16}.*\.arrow
+    # nanoGPT's and Megatron's
+    | meta\.pkl | prepare\.py | .*_(doc|sample|shuffle)_idx\.npy
+    | .*-((document|sample|shuffle)_index\.npy | description\.txt)
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
+# These are side files only if they lack the columns.
+_METADATA_FILE = re.compile(
+    r"(meta|metadata|manifest|index|info|stats|config)\.json", re.IGNORECASE
+)
+_MEGATRON_PIECE = re.compile(r"(.+?)(?:-(\d+)-of-\d+\.bin|\.bin-(\d+)-of-\d+)", re.IGNORECASE)
+_IF_NOT_DATA = "If it is not data, leave it out with exclude_files."
 
 
-def files_of(entries: list[Entry], reading: Reading) -> tuple[list[DataFile], list[str]]:
-    """Those of a known format in order of name, each .bin with its .idx, and the others' names."""
-    matches = {entry.location: entry for entry in entries if not entry.is_beside}
-    indexes, files, unknown = indexes_of(entries), [], []
+class Listing(NamedTuple):
+    matches: list[FileInfo]
+    # Every .idx in the folders of the matching .bin files.
+    indexes: list[FileInfo]
+    # Whether the matches are known to be data, as a Hub data set's files are.
+    is_all_data: bool = False
+
+
+def list_pattern(
+    pattern: str, excluded: Sequence[str] = (), outputs: Sequence[str] = ()
+) -> Listing:
+    """Opens no file. `excluded` are patterns; `outputs` are folders to pass over unless named."""
+    named = pattern.split("/")
+    outputs = [folder for folder in outputs if not f"{pattern}/".startswith(folder)]
+
+    def skip(location: str) -> bool:
+        # What the pattern itself names is wanted, whatever it is called.
+        *folders, name = (part if part not in named else "" for part in location.split("/"))
+        if _LEFTOVER_FILE.fullmatch(name) or any(map(_LEFTOVER_FOLDER.fullmatch, folders)):
+            return True
+        return is_excluded(location, pattern, excluded) or location.startswith(tuple(outputs))
+
+    matches = next(filter(None, (storage.glob(each, skip) for each in _spellings(pattern))), [])
+    paths = [os.path.split(match.location) for match in matches]
+    folders = sorted({folder for folder, name in paths if ".bin" in name.lower()})
+    indexes = [index for folder in folders for index in storage.glob(f"{folder}/*.[iI][dD][xX]")]
+    return Listing(matches, indexes)
+
+
+def is_excluded(location: str, pattern: str, excluded: Sequence[str]) -> bool:
+    """By its own name or a folder's, below the folder that the pattern starts from."""
+    if not excluded:
+        return False
+    fixed = re.split(r"[*?\[]", pattern)[0]
+    below = location.removeprefix(fixed if fixed == pattern else os.path.dirname(fixed))
+    return any(fnmatch.fnmatchcase(f"{below}/", f"*/{each.strip('/')}/*") for each in excluded)
+
+
+def _spellings(pattern: str) -> list[str]:
+    """Megatron's files go by any of their names, or by their common prefix."""
+    as_bin = re.sub(r"\.IDX$", ".BIN", re.sub(r"\.idx$", ".bin", pattern))
+    prefix, piece = as_bin.removesuffix(".bin"), "-[0-9]*-of-[0-9]*"
+    whole = [as_bin, f"{pattern}.bin", f"{pattern}.BIN"]
+    return [*whole, f"{prefix}{piece}.bin", f"{prefix}.bin{piece}"]
+
+
+def data_files(
+    pattern: str, listing: Listing, options: TokenizeOptions
+) -> tuple[list[DataFile], list[str]]:
+    """The data in order of name, and the side files. Any other file is refused."""
+    key, named = f"{options.split}_files", pattern.split("/")
+    indexes = {index.location[: -len(".idx")]: as_data_file(index) for index in listing.indexes}
     # macOS spells accents in another form, which must not change the order.
-    for location in sorted(matches, key=lambda name: unicodedata.normalize("NFC", name)):
-        file = _file_of(matches[location])
-        if file.format in TEXTUAL and reading.encoding:
-            file = dataclasses.replace(file, encoding=reading.encoding)
-        elif location.lower().endswith(".bin"):
-            file = dataclasses.replace(file, index=indexes.get(location[: -len(".bin")]))
-        if not file.format:
-            unknown.append(location)
-        elif storage.is_remote(location) or os.access(location, os.R_OK):
-            files.append(file)
+    matches = sorted(listing.matches, key=lambda file: unicodedata.normalize("NFC", file.location))
+    files, side_files = [], []
+    for file in map(as_data_file, matches):
+        name = os.path.basename(file.location)
+        if file.format in TEXTUAL:
+            file = dataclasses.replace(file, encoding=options.encoding)
+        elif name.lower().endswith(".bin"):
+            file = dataclasses.replace(file, index=indexes.get(file.location[: -len(".bin")]))
+        if not listing.is_all_data and name not in named and _is_side_file(name, file, options):
+            side_files.append(file.location)
         else:
-            raise unreadable(location)
-    return files, unknown
+            files.append(file)
 
-
-def indexes_of(entries: list[Entry]) -> dict[str, DataFile]:
-    return {e.location[: -len(".idx")]: _file_of(e) for e in entries if e.is_beside}
-
-
-def add_note(notes: list[str], reading: Reading, what: str, locations: Iterable[str]) -> None:
-    if found := sorted(locations):
-        notes.append(f"{reading.key}: {what.format(len(found))}, such as {found[0]}")
-
-
-def inspect(file: DataFile, reading: Reading) -> tuple[DataFile, str]:
-    """The file with its layout, if it needs one, and what to warn of."""
-    with storage.retryable(f"read {file.location}"):
-        if file.format == "text" and file.size:
-            return file, _inspect_text(file, reading)
-        if file.format != "tokens" or file.index:
-            return file, ""
-        head = read_head(file, token_layouts.HEAD_BYTES)[: token_layouts.HEAD_BYTES]
-    layout, problem = token_layouts.find_layout(file, head, reading.token_dtype), ""
-    if layout.kind == "nanoGPT" and not reading.token_dtype and file.size:
-        problem = (
-            "with no header that Durax knows, this is read as bare 16-bit ids, as nanoGPT writes "
-            "them. Set token_dtype=uint16 to confirm that, or name another width."
+    files = _with_pieces_joined(files, indexes)
+    paired = {file.index.location for file in files if file.index}
+    unknown = [f.location for f in files if f.size and not f.format and f.location not in paired]
+    if unknown:
+        more = f" (nor have {len(unknown) - 1} more)" if len(unknown) > 1 else ""
+        problem = f"{unknown[0]} has no format that Durax reads{more}: {READABLE}."
+        raise InputError(f"{key}: {problem} {_IF_NOT_DATA}")
+    arrays = [file for file in files if file.location.lower().endswith(".npy")]
+    texts = [file for file in files if file.size and file.format not in ("", "tokens")]
+    if arrays and texts:
+        raise InputError(
+            f"{key}: {arrays[0].location} may hold ids, or describe {texts[0].location}. "
+            f"If both are data, name each, with `;` between. {_IF_NOT_DATA}"
         )
-    elif not (layout.separator or layout.row_tokens or reading.has_tokenizer):
-        problem = "where its documents end is unknown. Name its tokenizer with tokenizer_path."
-    return dataclasses.replace(file, layout=layout), problem
+    return [file for file in files if file.format], side_files
 
 
-def _inspect_text(file: DataFile, reading: Reading) -> str:
-    head = read_head(file, _TEXT_HEAD_BYTES)
-    if text.has_wide_characters(head):
-        problem = "every other byte is NUL, as in UTF-16. Set data_encoding=utf-16-le or utf-16-be."
-        has_mark = head.startswith((b"\xff\xfe", b"\xfe\xff"))
-        raise bad_input(file, "line 1", wrong_encoding(file) if has_mark else problem)
-    for spelling in filter(None, (*_USUAL_SEPARATORS, reading.eos_spelling)):
-        if spelling not in reading.separator and spelling.encode() in head:
-            return (
-                f"{spelling} is read as ordinary text, and a whole file as one document. "
-                f"To end a document there, set document_separator='{spelling}'."
-            )
-    return ""
+def as_data_file(file: FileInfo) -> DataFile:
+    format_, compression = format_of(file.location)
+    return DataFile(file.location, file.size, format_, compression, file.digest, file.modified_ns)
 
 
-def _with_pieces_joined(
-    files: list[DataFile], indexes: dict[str, DataFile], pattern: str, notes: list[str]
-) -> list[DataFile]:
+def _is_side_file(name: str, file: DataFile, options: TokenizeOptions) -> bool:
+    if _METADATA_FILE.fullmatch(name):
+        wanted = (
+            options.columns,
+            records.MESSAGES,
+            records.PROMPT_AND_COMPLETION,
+            records.INPUT_IDS,
+        )
+        return not any(starts_with_columns(file, options, each) for each in wanted if each)
+    return bool(_SIDE_FILE.fullmatch(name))
+
+
+def _with_pieces_joined(files: list[DataFile], indexes: dict[str, DataFile]) -> list[DataFile]:
     """Pieces such as Pythia's `document-00000-of-00020.bin` become one file with `document.idx`."""
     groups: dict[str, list[DataFile]] = {}
     for file in files:
-        piece = None if file.index else _PIECE.fullmatch(file.location)
-        groups.setdefault(piece[1] if piece and piece[1] in indexes else file.location, []).append(
-            file
-        )
-    locations, joined = {file.location for file in files}, []
+        piece = None if file.index else _MEGATRON_PIECE.fullmatch(file.location)
+        name = piece[1] if piece and piece[1] in indexes else file.location
+        groups.setdefault(name, []).append(file)
+    joined = []
     for name, pieces in groups.items():
-        if name in locations:
+        if name == pieces[0].location:
             joined += pieces
-        elif pieces[0].location == pattern:
-            notes.append(f"{pattern} is read without {name}.idx. For all its pieces, name {name}")
-            joined += pieces
-        elif f"{name}.bin" not in locations:  # else they were joined already, and count once
+        elif f"{name}.bin" not in groups:  # else they were joined already, and count once
             pieces.sort(key=lambda piece: int(re.findall(r"(\d+)-of-", piece.location.lower())[-1]))
             size = sum(piece.size for piece in pieces)
             whole = DataFile(pieces[0].location, size, "tokens", index=indexes[name])
@@ -146,12 +166,33 @@ def _with_pieces_joined(
     return joined
 
 
-def _file_of(entry: Entry) -> DataFile:
-    format_, compression = format_of(entry.location)
-    return DataFile(
-        entry.location, entry.size, format_, compression, entry.digest, entry.modified_ns
+def inspect(file: DataFile, options: TokenizeOptions) -> DataFile:
+    """The file with all that decides how it is read. It may take a look at the start."""
+    if file.format == "tokens":
+        return file if file.index else token_files.with_layout(file, options)
+    if file.format == "text":
+        if file.size:
+            text.refuse_utf16(file)
+        return file
+    if file.format in ("csv", "tsv") and options.csv_quoting is False:
+        file = dataclasses.replace(file, read_with="csv_quoting=false")
+    if file.format == "array_record":  # a look would copy all of it from a bucket
+        return file
+    columns = records.preferred_columns(
+        options, lambda columns: starts_with_columns(file, options, columns)
     )
+    if columns == options.columns:
+        return file
+    read_with = f"{file.read_with} its {'ids' if columns else 'conversations'}".strip()
+    return dataclasses.replace(file, columns=columns, read_with=read_with)
 
 
-def _some(locations: list[str]) -> str:
-    return locations[0] + (f" and {len(locations) - 1} more" if len(locations) > 1 else "")
+def have_same_content(first: DataFile, second: DataFile, cache_dir: str) -> bool:
+    if first.location == second.location:
+        return True
+    # Shards often have one size, and a look at their starts spares reading them whole.
+    if not (first.digest and second.digest):
+        starts = storage.read_ranges([(file.location, 0, 1 << 16) for file in (first, second)])
+        if starts[0] != starts[1]:
+            return False
+    return with_digest(first, cache_dir).digest == with_digest(second, cache_dir).digest

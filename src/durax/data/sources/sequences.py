@@ -10,11 +10,12 @@ from typing import Any
 
 from durax import plugins
 from durax.config import Config
-from durax.data.digests import digest_of
-from durax.data.files import DataFile
-from durax.data.formats.records import BadRecord, Bare, Conversation, Records, content_of_record
+from durax.data.files import DataFile, digest_of
+from durax.data.formats import records
+from durax.data.formats.records import BadRecord, Bare, Conversation, Records
 from durax.data.formats.streams import Advance
 from durax.data.hosts import Hosts
+from durax.data.options import TokenizeOptions
 from durax.data.sources.source import Selection, Source
 from durax.errors import InputError, RetryableError
 
@@ -31,23 +32,23 @@ class SequenceSource(Source):
         return digest_of([[block.location, block.digest] for block in self.blocks])
 
     def select(self) -> Selection:
-        return Selection(list(self.blocks), [], self.state())
+        return Selection(list(self.blocks), {}, self.state())
 
 
 class Block:
     """A run of the documents. It stands in for a file."""
 
     def __init__(
-        self, get: Callable[[int], Mapping[str, Any]], numbers: range, columns: tuple[str, ...]
+        self, get: Callable[[int], Mapping[str, Any]], numbers: range, options: TokenizeOptions
     ) -> None:
-        self._get, self._numbers, self._columns = get, numbers, columns
+        self._get, self._numbers, self._options = get, numbers, options
         self.digest = ""
 
     def identify(self) -> tuple[str, int]:
         """The digest of its content, and that content's size."""
         digest, size = hashlib.sha256(), 0
         for number in self._numbers:
-            content = _spelled(self._get(number), self._columns)
+            content = _spelled(self._get(number), self._options)
             digest.update(content)
             size += len(content)
         return digest.hexdigest()[:32], size
@@ -56,7 +57,7 @@ class Block:
         digest = hashlib.sha256()
         for number in self._numbers:
             record = self._get(number)
-            content = _spelled(record, self._columns)
+            content = _spelled(record, self._options)
             digest.update(content)
             advance(len(content))
             # The last one is held back, or its part could be stored under the wrong digest.
@@ -84,7 +85,7 @@ def from_factory(config: Config) -> Any:
     return documents
 
 
-def sequence_source(documents: Any, label: str, columns: tuple[str, ...], hosts: Hosts) -> Source:
+def sequence_source(documents: Any, label: str, options: TokenizeOptions, hosts: Hosts) -> Source:
     """Reads every document once, shared among the hosts, since only its content identifies it."""
     lock, blocks = threading.Lock(), list[Block]()
 
@@ -99,14 +100,17 @@ def sequence_source(documents: Any, label: str, columns: tuple[str, ...], hosts:
         return item if isinstance(item, Mapping) else Bare(item)
 
     def identify_own_share() -> list[Any]:
+        nonlocal options
         if problem := _what_is_wrong(documents):
             raise InputError(f"{label} should be {_WANTED}, {problem}.")
+        columns = records.preferred_columns(options, lambda names: get(0).keys() >= set(names))
+        options = dataclasses.replace(options, columns=columns)
         numbers = range(len(documents))
         runs = (numbers[at : at + _BLOCK_DOCUMENTS] for at in numbers[::_BLOCK_DOCUMENTS])
-        blocks.extend(Block(get, run, columns) for run in runs)
+        blocks.extend(Block(get, run, options) for run in runs)
         own = [block.identify() for block in blocks[hosts.rank :: hosts.size]]
         # Hosts that were each given a share of their own differ from the start.
-        return [[len(documents), Block(get, numbers[:100], columns).identify()[0]], own]
+        return [[len(documents), Block(get, numbers[:100], options).identify()[0]], own]
 
     shares = hosts.together("identify the documents", identify_own_share)
     if any(sample != shares[0][0] for sample, _ in shares):
@@ -116,7 +120,8 @@ def sequence_source(documents: Any, label: str, columns: tuple[str, ...], hosts:
         block.digest, size = shares[number % hosts.size][1][number // hosts.size]
         first = number * _BLOCK_DOCUMENTS
         location = f"{label}[{first}:{min(first + _BLOCK_DOCUMENTS, len(documents))}]"
-        files.append(DataFile(location, size, "documents", digest=block.digest, block=block))
+        file = DataFile(location, size, "documents", digest=block.digest, block=block)
+        files.append(dataclasses.replace(file, columns=options.columns))
     return SequenceSource("documents", 1.0, tuple(files))
 
 
@@ -132,17 +137,19 @@ def _what_is_wrong(documents: Any) -> str:
     return "" if len(documents) else "not an empty one"
 
 
-def _spelled(record: Mapping[str, Any], columns: tuple[str, ...]) -> bytes:
+def _spelled(record: Mapping[str, Any], options: TokenizeOptions) -> bytes:
     """What is read of a record, as bytes that no other content gives."""
     try:
-        content = content_of_record(record, columns)
-    except BadRecord as error:
-        kind, body = b"broken", str(error).encode(errors="replace")
-    else:
+        content = records.content_of_record(record, options.columns)
         if isinstance(content, str):
             kind, body = b"text", content.encode()
         elif isinstance(content, Conversation):
-            kind, body = b"conversation", json.dumps(content, default=str).encode()
+            # Checkpoints hold digests of this, so the last field counts only where it is used.
+            fields = content if content.template_arguments else content[:-1]
+            kind, body = b"conversation", json.dumps(fields, default=str).encode()
         else:
-            kind, body = b"ids", content.tobytes()
+            ids = records.with_masks(content, record, options.completion_only)
+            kind, body = b"ids", ids.tobytes()
+    except BadRecord as error:
+        kind, body = b"broken", str(error).encode(errors="replace")
     return b"%s %d %s" % (kind, len(body), body)

@@ -1,24 +1,40 @@
-"""A named, weighted set of files."""
+"""The named, weighted sets of files that `train_files`, `eval_files` and `hf_path` stand for."""
 
 import abc
+import collections
 import dataclasses
+import glob
 import hashlib
+import math
+import os
+import re
+import sysconfig
 import time
-from collections.abc import Iterable, Iterator
+import unicodedata
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from durax import storage
-from durax.data.files import DataFile
-from durax.data.sources import builtin, first_reading, selection
-from durax.data.sources.listing import Entry, list_pattern
-from durax.data.sources.selection import Reading
+from durax import background, storage
+from durax.config import Config
+from durax.config.config import absolute
+from durax.config.schema import DataConfig
+from durax.data import hub
+from durax.data.files import DataFile, Split
+from durax.data.options import TokenizeOptions
+from durax.data.sources import selection
+from durax.data.sources.selection import Listing
 from durax.errors import InputError
+from durax.storage import FileInfo
+
+# Text that every machine has: the running Python's own library.
+_BUILTIN = "builtin:"
+_CODE, _HELD_OUT, _MANUAL = (f"{_BUILTIN}{name}" for name in ("code", "held_out", "manual"))
 
 
 class Selection(NamedTuple):
     files: list[DataFile]
-    # What the user is warned of at each start.
-    notes: list[str]
+    # The files that match but aren't read, by the reason.
+    left_out: dict[str, list[str]]
     # The source's `state()` when these were its files.
     state: str
 
@@ -29,8 +45,7 @@ class Source(abc.ABC):
     weight: float
 
     @property
-    def is_remote(self) -> bool:
-        """Whether it is certain to look the same from every host."""
+    def is_same_on_every_host(self) -> bool:
         return False
 
     @abc.abstractmethod
@@ -45,54 +60,196 @@ class Source(abc.ABC):
 @dataclasses.dataclass(frozen=True)
 class FileSource(Source):
     patterns: tuple[str, ...]
-    reading: Reading
-    # Folders that hold what runs write.
-    outputs: tuple[str, ...] = ()
-    # If given, the patterns match no other files than these.
-    only: frozenset[str] | None = None
+    config: Config
+    options: TokenizeOptions
+    # Of a Hub data set's split: its files, which stand in for its one pattern.
+    split_files: tuple[str, ...] = ()
+    # Files with the content of one of these are left out.
+    held_out: tuple[FileInfo, ...] = ()
 
     @property
-    def is_remote(self) -> bool:
-        return all(map(storage.is_remote, self.patterns))
-
-    def entries(self, pattern: str) -> Iterator[Entry]:
-        if pattern.startswith(builtin.SCHEME):
-            return iter(builtin.entries(pattern))
-        entries = list_pattern(pattern, self.outputs)
-        return (entry for entry in entries if self.only is None or entry.location in self.only)
+    def is_same_on_every_host(self) -> bool:
+        return not any(map(storage.local_path, self.patterns))
 
     def state(self) -> str:
-        return self._state_of(map(self.entries, self.patterns))
+        return self._state_of(map(self.listing, self.patterns))
 
     def select(self) -> Selection:
-        listings = [list(self.entries(pattern)) for pattern in self.patterns]
-        _let_the_clock_tick(entry for listing in listings for entry in listing)
-        select = first_reading.select if self.reading.version == 1 else selection.select
+        key, listings = f"{self.options.split}_files", list(map(self.listing, self.patterns))
+        _let_the_clock_tick(file for each in listings for file in each.matches + each.indexes)
         files: dict[str, DataFile] = {}
-        notes: list[str] = []
-        for pattern, entries in zip(self.patterns, listings, strict=True):
-            if not entries:
-                hint = " Several patterns are joined with `;`." if "," in pattern else ""
-                raise InputError(f"{self.reading.key}: no file matches {pattern}.{hint}")
-            if pattern.startswith(builtin.SCHEME):
-                selected = builtin.files(entries)
+        side_files = []
+        for pattern, listing in zip(self.patterns, listings, strict=True):
+            if pattern.startswith(_BUILTIN):
+                found = map(selection.as_data_file, listing.matches)
+                data = [dataclasses.replace(file, format="text") for file in found]
             else:
-                selected = select(pattern, entries, self.reading, notes)
-            files |= {file.location: file for file in selected}
-        return Selection(list(files.values()), notes, self._state_of(listings))
+                data, beside = selection.data_files(pattern, listing, self.options)
+                side_files += beside
+            if not data:
+                hint = " Several patterns are joined with `;`." if "," in pattern else ""
+                raise InputError(f"{key}: no data file matches {pattern}.{hint}")
+            files |= {file.location: file for file in data}
 
-    def _state_of(self, listings: Iterable[Iterable[Entry]]) -> str:
-        # A sum needs neither an order nor a million entries in memory.
-        sums = [sum(_number(entry) for entry in listing) for listing in listings]
-        return f"{_number((self.patterns, self.reading, sums)):x}"
+        held_out = self._among_held_out(list(files.values()))
+        kept = [file for file in files.values() if file.location not in held_out]
+        if not kept:
+            raise InputError(
+                f"{key}: nothing is left of {self.name} to train on, since {held_out[0]} is "
+                "held out. Name other files with eval_files, hf_eval_split or eval_tasks."
+            )
+        kept = background.parallel_map(lambda file: selection.inspect(file, self.options), kept)
+        left_out = {"side files": side_files, "held-out files": held_out}
+        return Selection(kept, left_out, self._state_of(listings))
+
+    def listing(self, pattern: str) -> Listing:
+        excluded = self.config.data.exclude_files
+        if pattern.startswith(_BUILTIN):
+            return Listing(_builtin_files(pattern), [])
+        if self.split_files:
+            wanted = [
+                f for f in self.split_files if not selection.is_excluded(f, pattern, excluded)
+            ]
+            return Listing(_stat(wanted), [], is_all_data=True)
+        # With `train_files=.`, what the run writes lies among its data.
+        folders = ("shards", "digests", "catalogs", "hub")
+        stored = [f"{self.config.token_cache_dir}/{folder}/" for folder in folders]
+        return selection.list_pattern(pattern, excluded, [f"{self.config.run_dir}/", *stored])
+
+    def _among_held_out(self, files: list[DataFile]) -> list[str]:
+        """They are compared by content, so that a link or a copy is found too."""
+        by_size = collections.defaultdict(list)
+        for other in map(selection.as_data_file, self.held_out):
+            by_size[other.size].append(other)
+
+        def is_held_out(file: DataFile) -> bool:
+            return any(
+                selection.have_same_content(piece, other, self.config.token_cache_dir)
+                for piece in file.pieces or [file]
+                for other in by_size.get(piece.size, [])
+            )
+
+        found = background.parallel_map(is_held_out, files) if self.held_out else []
+        return [file.location for file, is_found in zip(files, found, strict=False) if is_found]
+
+    def _state_of(self, listings: Iterable[Listing]) -> str:
+        digest = hashlib.sha256(repr(self.patterns).encode())
+        for listing in [*listings, Listing(list(self.held_out), [])]:
+            for file in listing.matches + listing.indexes:
+                digest.update(repr(tuple(file)).encode())
+            digest.update(b";")
+        return digest.hexdigest()[:32]
 
 
-def _number(value: object) -> int:
-    return int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=16).digest())
+def find_sources(
+    config: Config, options: TokenizeOptions, has_documents: bool = False
+) -> list[FileSource]:
+    """Training patterns without weights make one source together. Otherwise each is its own."""
+    sources = _named_sources(config, options.split, options)
+    if options.split == "train" and sources:
+        held_out = _stat(map(absolute, config.evaluation.eval_tasks))
+        for source in _named_sources(config, "eval", options):
+            held_out += source.listing(source.patterns[0]).matches
+        held_out = [file for file in held_out if file.size]
+        return [dataclasses.replace(source, held_out=tuple(held_out)) for source in sources]
+    data = config.data
+    if sources or data.train_files or hub.names_a_dataset(data) or has_documents:
+        return sources
+    for root in ("dataset_path", "hf_data_dir"):
+        if getattr(data, root) and not data.eval_files:
+            problem = "it only says where patterns start. Name the data with train_files"
+            raise config.error(problem, root)
+    default = _CODE if options.split == "train" else _HELD_OUT
+    return [FileSource("python", 1.0, (default,), config, options)]
 
 
-def _let_the_clock_tick(entries: Iterable[Entry]) -> None:
+def joined(name: str, sources: list[FileSource]) -> FileSource:
+    """One source with the files of them all, each once."""
+    patterns = tuple(pattern for source in sources for pattern in source.patterns)
+    return dataclasses.replace(sources[0], name=name, weight=1.0, patterns=patterns)
+
+
+def short_name(pattern: str) -> str:
+    """The last part of the path before any wildcard, in the letters and digits of any alphabet."""
+    fixed = re.split(r"[*?\[]", pattern.removeprefix(_BUILTIN))[0].rstrip("/-_.")
+    name = unicodedata.normalize("NFC", os.path.basename(fixed).split(".")[0])
+    # `\w` lacks the vowel signs of scripts such as Hindi's.
+    marks = "".join(each for each in name if unicodedata.category(each).startswith("M"))
+    return re.sub(rf"[^\w{marks}-]+", "_", name) or "files"
+
+
+def _named_sources(config: Config, split: Split, options: TokenizeOptions) -> list[FileSource]:
+    data = config.data
+    if getattr(data, f"{split}_files"):
+        entries, has_weights = _parse(config, f"{split}_files")
+        sources = [
+            FileSource(short_name(pattern), weight, (_located(data, pattern),), config, options)
+            for pattern, weight in entries
+        ]
+        is_one_corpus = split == "train" and not has_weights
+        return [joined(sources[0].name, sources)] if is_one_corpus else sources
+    key = "train_split" if split == "train" else "hf_eval_split"
+    split_name = getattr(data, key) or ("train" if split == "train" else "")
+    if not (hub.names_a_dataset(data) and split_name):
+        return []
+    files = hub.download_split(config, split_name, key)
+    root = os.path.commonpath([os.path.dirname(file) for file in files])
+    repository = data.hf_path.partition("@")[0].rstrip("/").rpartition("/")[2]
+    name = short_name(repository.replace(".", "_"))
+    return [FileSource(name, 1.0, (root,), config, options, split_files=tuple(files))]
+
+
+def _located(data: DataConfig, pattern: str) -> str:
+    if pattern.startswith(_BUILTIN):
+        return pattern
+    if "://" in pattern or os.path.isabs(os.path.expanduser(pattern)):
+        return absolute(pattern)
+    if hub.names_a_dataset(data):
+        return absolute(os.path.join(hub.download_pattern(data, pattern), pattern))
+    return absolute(os.path.join(data.dataset_path, data.hf_data_dir, pattern))
+
+
+def _parse(config: Config, key: str) -> tuple[list[tuple[str, float]], bool]:
+    """The patterns whose weight isn't 0, and whether weights were given."""
+    entries = [_weighted(entry) for entry in getattr(config, key).split(";") if entry.strip()]
+    # An unset shell variable leaves such a gap, which would match the whole working folder.
+    if not (entries and all(pattern for pattern, _ in entries)):
+        raise config.error("a source has no file pattern. Write a/*.jsonl,0.7;b,0.3", key)
+    weights = [weight for _, weight in entries if weight is not None]
+    if weights and len(weights) < len(entries):
+        raise config.error("give every source a weight, or none: a/*.jsonl,0.7;b,0.3", key)
+    if weights and not (all(0 <= weight < math.inf for weight in weights) and any(weights)):
+        raise config.error("weights should be 0 or more, and at least one above 0", key)
+    return [(pattern, weight or 1.0) for pattern, weight in entries if weight != 0], bool(weights)
+
+
+def _weighted(entry: str) -> tuple[str, float | None]:
+    pattern, comma, weight = entry.rpartition(",")
+    try:
+        return (pattern.strip(), float(weight)) if comma else (entry.strip(), None)
+    except ValueError:  # the comma is part of a name
+        return entry.strip(), None
+
+
+def _builtin_files(pattern: str) -> list[FileInfo]:
+    library = sysconfig.get_path("stdlib")
+    if pattern == _MANUAL:
+        return _stat([os.path.join(library, "pydoc_data", "topics.py")])
+    if pattern not in (_CODE, _HELD_OUT):
+        raise InputError(f"there is no {pattern}, only {_CODE}, {_HELD_OUT} and {_MANUAL}.")
+    modules = _stat(sorted(glob.glob(os.path.join(glob.escape(library), "[a-z]*.py"))))
+    held_out = [module for module in modules if 4_000 < module.size < 16_000][::10]
+    if not held_out:
+        raise InputError("this Python came without its library's source, so set train_files.")
+    return held_out if pattern == _HELD_OUT else [m for m in modules if m not in held_out]
+
+
+def _stat(locations: Iterable[str]) -> list[FileInfo]:
+    return list(filter(None, map(storage.stat, locations)))
+
+
+def _let_the_clock_tick(files: Iterable[FileInfo]) -> None:
     """A write within the file system's tick leaves the same times. So read only after the tick."""
-    newest = max((entry.changed_ns for entry in entries), default=0)
+    newest = max((file.changed_ns for file in files), default=0)
     tick = 0.02 if newest % 10**9 else 2.0
     time.sleep(min(max(newest / 1e9 + tick - time.time(), 0), tick))

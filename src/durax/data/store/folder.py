@@ -17,8 +17,8 @@ from durax.data.store import document_index
 from durax.data.store.checksums import ChecksumWriter, size_of_sums
 from durax.errors import InputError
 
-# Version 1 has no checksums.
-STORE_VERSION = 2
+# Version 1 has no checksums, and versions 1 and 2 read a few kinds of data otherwise.
+STORE_VERSION = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +50,10 @@ class Part:
     first_broken: Sequence[Sequence[Any]] = ()
     # For each of the shard's files whose first document is here: its number, and that pair.
     file_starts: Sequence[Sequence[int]] = ()
+    # Why version 2 holds other tokens for this text, if it does. None in a part of version 1 or 2.
+    corrections: Sequence[str] | None = None
+    # For conversations: whether the store had these very tokens from version 2.
+    is_as_before: bool = False
 
 
 class ShardFolder:

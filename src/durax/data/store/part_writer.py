@@ -5,9 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from durax.data.formats.readers import Broken, Ids
-from durax.data.pieces import Piece
-from durax.data.recipe import TokenizeOptions
+from durax.data.formats.documents import Broken, Content, Ids, Separator
+from durax.data.formats.streams import Advance
+from durax.data.formats.text import Piece
+from durax.data.formats.token_files import TokenFile
+from durax.data.options import TokenizeOptions
 from durax.data.store.checksums import ChecksumWriter
 from durax.data.store.document_index import IndexWriter
 from durax.data.store.folder import Part
@@ -16,13 +18,9 @@ from durax.data.tokenizer import Tokenizer
 _BROKEN_PLACES = 3
 
 
-class Separator:
-    """document_separator was found here."""
-
-
-class Item(NamedTuple):
+class ShardItem(NamedTuple):
     file: int  # its number in the shard
-    content: Piece | Ids | Broken | Separator
+    content: Content
 
 
 class PartWriter:
@@ -32,13 +30,15 @@ class PartWriter:
         index: ChecksumWriter,
         dtype: str,
         tokenizer: Tokenizer,
-        recipe: TokenizeOptions,
+        options: TokenizeOptions,
         carried: int | None,
     ) -> None:
         self._stream, self._tokenizer, self._carried = stream, tokenizer, carried
         self._dtype = np.dtype(dtype)
-        self._prefix = np.array(recipe.prefix, dtype)
-        self._suffix = np.array(recipe.suffix, dtype)
+        self._prefix = np.array(options.prefix, dtype)
+        self._suffix = np.array(options.suffix, dtype)
+        self._eos = np.array([tokenizer.eos_id or 0], dtype)
+        self._corrections: set[str] = set()
         self._index = IndexWriter(index, gap=1)
         self._tokens = self._largest_id = 0
         self._counts = collections.Counter(documents=0)
@@ -51,7 +51,7 @@ class PartWriter:
         if carried is not None:
             self._append(np.array([carried], dtype))
 
-    def add(self, batch: list[Item], encoded: list[np.ndarray]) -> None:
+    def add(self, batch: list[ShardItem], encoded: list[np.ndarray]) -> None:
         """`encoded` has the ids of the batch's pieces of text."""
         ids_of_pieces = iter(encoded)
         for file, content in batch:
@@ -63,8 +63,10 @@ class PartWriter:
                 self._counts["broken"] += 1
                 if len(self._first_broken) < _BROKEN_PLACES:
                     self._first_broken.append([file, *content])
-            else:
+            elif isinstance(content, Separator):
                 self._counts["separators"] += 1
+            else:
+                self._corrections.add(content.reason)
         runs = [self._prefix[:0], *self._runs]
         tokens = np.concatenate(runs, dtype=self._dtype, casting="unsafe")
         self._stream.write(tokens.tobytes())
@@ -84,12 +86,14 @@ class PartWriter:
             has_checksums=True,
             first_broken=self._first_broken,
             file_starts=[[file, pair] for file, pair in self._file_starts.items()],
+            corrections=sorted(self._corrections),
             **counts,
         )
 
     def _add_text(self, file: int, piece: Piece, ids: np.ndarray) -> None:
         opens = self._carried is None
-        runs = [self._prefix] * opens + [ids] + [self._suffix] * piece.last
+        suffix = self._eos if piece.has_eos else self._suffix
+        runs = [self._prefix] * opens + [ids] + [suffix] * piece.last
         length = sum(map(len, runs))
         if opens and (length < 2 or not piece.text):  # there is nothing to predict
             self._counts["skipped"] += piece.last
@@ -107,7 +111,9 @@ class PartWriter:
         if len(document.ids) < 2:
             self._counts["skipped"] += 1
             return
-        self._counts["conversations" if document.is_conversation else "id_documents"] += 1
+        self._counts["id_documents"] += not document.is_conversation
+        # Ready ids with a loss mask are kept whole and unmasked, as conversations are.
+        self._counts["conversations"] += document.is_conversation or bool(document.ids.min() < 0)
         self._open_document(file)
         self._append(document.ids)
 
@@ -120,3 +126,36 @@ class PartWriter:
     def _append(self, *runs: np.ndarray) -> None:
         self._runs += runs
         self._tokens += sum(map(len, runs))
+
+
+def index_token_part(
+    file: TokenFile,
+    start: int,
+    stop: int,
+    tokens: ChecksumWriter,
+    index: ChecksumWriter,
+    advance: Advance,
+) -> Part:
+    """Pass on these tokens of a token file, and write their index."""
+    gap = 0 if file.shares_separators else 1
+    writer, largest, documents = IndexWriter(index, gap), 0, 0
+    for ids, starts in file.scan(start, stop):
+        tokens.write(ids.tobytes())
+        writer.add(starts - start)
+        largest = max(largest, int(ids.max()))
+        documents += int(np.sum(starts < stop - 1))
+        advance(ids.nbytes)
+    piece, offset = file.place(start, stop)
+    return Part(
+        dtype=file.dtype.str,
+        tokens=stop - start,
+        pairs=writer.finish(stop - start),
+        documents=documents,
+        largest_id=largest,
+        gap=gap,
+        offset=offset,
+        carried=int(ids[-1]) if stop < file.tokens else None,
+        has_checksums=True,
+        piece=piece,
+        id_documents=documents,
+    )
