@@ -13,6 +13,7 @@ import numpy as np
 from durax import extras
 from durax.config import Config, load_config
 from durax.convert.hf.tokenizer import special_id
+from durax.convert.selection import matching_tokenizer
 from durax.eval.evaluator import open_trained
 from durax.eval.requests import Request, encode_pairs, with_start
 from durax.eval.scoring import Scorer
@@ -40,14 +41,19 @@ class DuraxLM(LM):
         self._config, self._scorer = config, Scorer(config, self._model)
         if "max_target_length" in overrides:  # it stands for the harness's `max_length`
             self._scorer.context_length = config.execution.max_target_length
-        self._tokenizer, self._params = self._scorer.tokenizer, source.load(self._model.template)
+        self._tokenizer, self._params = (
+            matching_tokenizer(config),
+            source.load(self._model.template),
+        )
         self._stop_ids = source.stop_ids(config, self._tokenizer)
         self._seeds = np.random.default_rng(config.run.init_weights_seed)
         self._readers: dict[int, Any] = {}  # by capacity, since each compiles its own programs
 
     def loglikelihood(self, requests: Sequence[Any]) -> list[tuple[float, bool]]:
         pairs = [request.args[:2] for request in requests]
-        totals, is_greedy = self._answer(encode_pairs(self._tokenizer, pairs, self._config.add_bos))
+        encoded = encode_pairs(self._tokenizer, pairs, self._config.add_bos)
+        self._scorer.check_continuations(encoded, "the harness's task")
+        totals, is_greedy = self._answer(encoded)
         return list(zip(totals.tolist(), is_greedy.tolist(), strict=True))
 
     def loglikelihood_rolling(self, requests: Sequence[Any]) -> list[float]:

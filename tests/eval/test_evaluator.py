@@ -180,6 +180,20 @@ def test_the_command_scores_the_rows_that_the_run_did(files, tmp_path, durax_say
             assert found == pytest.approx(scores_in(line), rel=1e-5)
 
 
+def test_the_command_takes_a_batch_that_the_devices_here_do_not_divide(files, tmp_path, durax_says):
+    asked = {"eval_files": "web.jsonl", "eval_steps": 2, "eval_interval": 1, "steps": 1}
+    with tiny_trainer(tmp_path, **files, **asked, model_factory=BIGRAM, global_batch_size=3) as run:
+        logged = scores_in(run.fit().metrics)
+    assert json.loads(durax_says("eval", f"{run.run_dir}/config.yml")) == pytest.approx(logged)
+
+
+def test_a_run_on_a_programs_documents_is_not_scored_on_the_default_corpus(tmp_path, durax_says):
+    config = tiny_config(tmp_path, dataset_type="files", model_factory=BIGRAM, steps=1)
+    with durax.Trainer(config, data=TEXTS["web"]) as trainer:
+        trainer.fit()
+    assert "nothing to evaluate" in durax_says("eval", f"{trainer.run_dir}/config.yml", code=2)
+
+
 LONG = [
     {"context": "a long story " * n, "choices": [" ends", " on"], "answer": 0} for n in (1, 4, 9)
 ]

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from durax.errors import InputError
+from durax.eval.requests import Request
 from durax.eval.scoring import Scorer
 from tests.eval.support import new_model, plain_score, plain_scorer
 from tests.helpers import tiny_config
@@ -63,6 +64,14 @@ def test_a_mistake_is_named(tmp_path, method, argument, message):
     model, params = new_model(config)
     with pytest.raises(InputError, match=message):
         getattr(Scorer(config, model), method)(params, argument)
+
+
+def test_a_users_module_that_trains_unpacked_gets_a_row_for_each_request(tmp_path):
+    config = tiny_config(tmp_path, vocab_size=258, model_factory="tests.stock_models:Bigram")
+    model, requests = new_model(config)[0], [Request(np.array([1]), np.array([2]))] * 3
+    for packing, rows in (True, 1), (False, 3):
+        (group,) = Scorer(config.replace(packing=packing), model).pack(requests).groups
+        assert group.total_rows == rows
 
 
 def test_text_is_not_scored_as_bytes_by_a_model_of_more_ids_unless_asked(tmp_path):

@@ -15,12 +15,14 @@ from durax.checkpoint.reading import SavedCheckpoint
 from durax.config import Config, stored
 from durax.config.division import rows_per_step, stored_batch_devices
 from durax.config.phases import Phase, read_phases
+from durax.config.settings import DEFAULT
 from durax.convert.selection import matching_tokenizer, select_weights, unsharded
-from durax.convert.sources import Weights
+from durax.convert.sources import Weights, run_dir_of
 from durax.data.held_out import HeldOut, load_evaluation_data
 from durax.errors import ConfigError
 from durax.eval.scoring import GaveUp, Scorer
 from durax.eval.tasks import Task, read_tasks
+from durax.logging import read_events
 from durax.model import Params
 from durax.model.user_model import AnyModel, load_model
 from durax.parallel import hosts
@@ -178,10 +180,7 @@ def _load_tasks(config: Config, scorer: Scorer) -> list[Task]:
     def read() -> int:
         for name, items in read_tasks(config).items():
             task = Task(name, items, scorer.tokenizer, config.data.add_bos, scorer.context_length)
-            longest = max(len(request.continuation) for request in task.requests)
-            if longest > scorer.context_length:  # lm-evaluation-harness refuses it too
-                problem = f"a choice in {name} has {longest} tokens, more than the model reads"
-                raise config.error(problem, "eval_tasks", "max_target_length")
+            scorer.check_continuations(task.requests, name)
             tasks.append(task)
         return _digest_of(tasks)
 
@@ -198,6 +197,9 @@ def open_trained(config: Config) -> tuple[Config, AnyModel, Weights]:
     """Outside a run: the config with the weights' settings, their model, and the unread weights."""
     start_runtime(config)
     config, weights = select_weights(config)
+    if weights.checkpoint and not config.execution.batch_devices:
+        # So a device here takes as many rows at once as one of the run's did.
+        config = config.updated({"batch_devices": _devices_of_run(weights.checkpoint)}, DEFAULT)
     try:
         mesh = create_mesh(config)
     except ConfigError:
@@ -209,10 +211,13 @@ def open_trained(config: Config) -> tuple[Config, AnyModel, Weights]:
 
 def evaluator_for(config: Config, model: AnyModel, weights: Weights) -> Evaluator:
     """Takes what `open_trained` gives. It serves any other weights of the same model too."""
+    # With no files named, the default corpus is scored, unless documents take its place. It says
+    # nothing of a run on a program's documents, or of a published model's tasks.
     if checkpoint := weights.checkpoint:
-        evaluator = load_evaluator(config, model, batch_rows=_batch_rows_of_run(config, checkpoint))
+        sources = (checkpoint.progress.get("data") or {}).get("sources", [])
+        documents: Any = [] if any(source["name"] == "documents" for source in sources) else None
+        evaluator = load_evaluator(config, model, documents, _batch_rows_of_run(config, checkpoint))
     else:
-        # A published model has not trained on the default corpus, so tasks come without its loss.
         evaluator = load_evaluator(config, model, [] if config.evaluation.eval_tasks else None)
     if evaluator is None:
         raise config.error("there is nothing to evaluate", "eval_files", "eval_tasks")
@@ -223,10 +228,17 @@ def evaluator_for(config: Config, model: AnyModel, weights: Weights) -> Evaluato
 
 def _batch_rows_of_run(config: Config, checkpoint: SavedCheckpoint) -> int:
     """The rows of each of `eval_steps` when the run evaluated these weights."""
-    saved, progress = checkpoint.manifest.config, checkpoint.progress
-    phases = read_phases(config.updated(stored(saved), checkpoint.path))
-    begun = progress.get("course", {}).get("phases") or phases
+    phases = read_phases(config.updated(stored(checkpoint.manifest.config), checkpoint.path))
+    begun = checkpoint.progress.get("course", {}).get("phases") or phases
     phase = phases[evaluating_phase(phases, len(begun) - 1)]
-    # An average of checkpoints has trained on no batch of its own.
-    step = 0 if "averaged" in progress else checkpoint.info.step
-    return rows_per_step(phase.config, stored_batch_devices(saved, progress, step) or 1)
+    return rows_per_step(phase.config, _devices_of_run(checkpoint) or 1)
+
+
+def _devices_of_run(checkpoint: SavedCheckpoint) -> int | None:
+    progress, run_dir = checkpoint.progress, run_dir_of(checkpoint)
+    step = 0 if "averaged" in progress else checkpoint.info.step  # an average has had no batch
+    if devices := stored_batch_devices(checkpoint.manifest.config, progress, step):
+        return devices
+    # An older checkpoint with a global_batch_size doesn't say.
+    events = read_events(run_dir) if run_dir else []
+    return next((event["devices"] for event in events if event["event_type"] == "run_start"), None)

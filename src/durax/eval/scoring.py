@@ -133,6 +133,13 @@ class Scorer:
             raise config.error(f"{problem}. Name its tokenizer", "tokenizer_path", "vocab_size")
         return tokenizer
 
+    def check_continuations(self, requests: Sequence[Request], task: str) -> None:
+        """A long context loses its start. As in lm-evaluation-harness, a long choice is refused."""
+        longest = max((len(request.continuation) for request in requests), default=0)
+        if longest > self.context_length:
+            problem = f"a choice in {task} has {longest} tokens, more than the model reads at once"
+            raise self._config.error(problem, "max_target_length", "max_position_embeddings")
+
     def pack(self, requests: Sequence[Request]) -> PackedRequests:
         """Into rows of the run's length. Those that need more go into longer rows."""
         largest = max((int(ids.max(initial=0)) for each in requests for ids in each), default=0)
