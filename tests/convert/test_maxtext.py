@@ -145,6 +145,7 @@ def test_the_moments_give_maxtexts_next_update(name, unpack):
 
 
 def test_a_run_goes_on_along_maxtexts_curve_and_then_needs_it_no_more(unpack, tmp_path, caplog):
+    caplog.set_level("INFO")
     case = unpack("qwen2.5")
     config = case.config(
         load_full_state_path=case.items,
