@@ -51,7 +51,7 @@ class RateCurve:
             return self
         # On the flat part of wsd, the run can become the one that was this long from the start.
         whole = dataclasses.replace(self, steps=end - self.start, stretch=None)
-        if math.isclose(whole.rate(step + 1), self.rate(step + 1)):
+        if all(math.isclose(whole.rate(each), self.rate(each)) for each in (step, step + 1)):
             return whole
         return dataclasses.replace(self, stretch=Stretch(step, self._position(step + 1), end))
 

@@ -144,11 +144,13 @@ class SavedSchedule:
 
     def _check_finished_phase(self, before: Mapping[str, Any], now: Phase, data: Dataset) -> None:
         old, new = before["settings"], stored_settings(now.settings)
+        mixture = self.timeline.segment_of(before["end"]).mixture
+        may_change = now.config.data.allow_data_change
         for key in (key for key in {*old, *new} if old.get(key) != new.get(key)):
             if key != "train_files":
                 had = f"with {key}={old.get(key, 'unset')}"
                 has = f"{key}={new.get(key, 'unset')}"
-            elif self.timeline.segment_of(before["end"]).mixture.matches(data.spec):
+            elif mixture.matches(data.spec) or (may_change and mixture.draws_from(data.spec)):
                 continue  # the files have only moved
             else:
                 had, has = "on other data", "these train_files"

@@ -33,6 +33,7 @@ class Saver:
         # A run's config.yml says how its checkpoints were made, so it changes with the next one.
         self._has_written_settings = run.state.checkpoint is None
         self._weight_norms = math.nan, math.nan  # after the last two steps
+        self._checkpointer.mark_good(-1)  # from now on, no save is good until it has shown it
 
     def reasons_to_save(
         self, take_timers: Callable[[], Sequence[int]], ending: str | None = None

@@ -156,7 +156,8 @@ def _place(
     """Give each span its steps, and those steps their rows."""
 
     def begin(span: Span, step: int, timeline: Timeline) -> Timeline:
-        return timeline.changed(step, span.rows_per_step, span.data.spec)
+        with span.phase.blamed():
+            return timeline.changed(step, span.rows_per_step, span.data.spec)
 
     def skip(number: int, after: int, batches: int, timeline: Timeline) -> Timeline:
         ahead = timeline

@@ -259,9 +259,7 @@ class RunState:
 
     def steps_to_go_back_to(self, wanted: int, before: int) -> list[int]:
         """Those that can be restored with the weights that were last set, oldest first."""
-        self._checkpointer.mark_good(wanted)
         progress, steps = self.progress, self._checkpointer.rollback_steps()
-        steps = [step for step in steps if step < before]
         # Once there has been a checkpoint early enough, the start may lie weeks behind.
         first = progress.first_checkpoint_step
         if progress.start_step is not None and (first is None or first > wanted):
