@@ -64,7 +64,8 @@ class ExitsBadlyIfAThreadStillListens(durax.Callback):
         def listeners():
             return [thread for thread in threading.enumerate() if "listening" in thread.name]
 
-        assert len(listeners()) == 2
+        if not listeners():
+            os._exit(98)  # then the check below could never fail
         shutdown = jax.distributed.shutdown
         jax.distributed.shutdown = lambda: os._exit(99) if listeners() else shutdown()
 
@@ -115,3 +116,19 @@ def unreadable_from(row, take=SyntheticData.take):
         return take(self, numbers)
 
     return read
+
+
+def fails_in_process_0(trainer):
+    if trainer.process_index == 0:
+        raise OSError("this host lacks the probe's file")
+    return {"score": 1.0}
+
+
+def fails_in_process_1_before_scoring(trainer):
+    if trainer.process_index == 1:
+        raise OSError("this host lacks the probe's file")
+    return {"score": trainer.score([("a", "b")])[0]}
+
+
+def scores(trainer):
+    return {"score": trainer.score([("a", "b")])[0]}

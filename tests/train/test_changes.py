@@ -40,17 +40,17 @@ def test_a_command_that_trains_or_saves_nothing_leaves_the_run(tmp_path, caplog,
     assert changes(first.run_dir) == []
 
 
-def test_a_changed_setting_and_a_batch_that_follows_the_devices_are_recorded(tmp_path, caplog):
-    config = tiny_config(tmp_path, global_batch_size=None, per_device_batch_size=8)
-    with durax.Trainer(config, devices=jax.devices()[:2]) as trainer:
+def test_a_changed_setting_and_the_rows_that_follow_from_it_are_recorded(tmp_path, caplog):
+    with tiny_trainer(tmp_path) as trainer:
         trainer.fit(2)
-    with durax.Trainer(config.replace(learning_rate=1e-3), devices=jax.devices()[:1]) as trainer:
+    with tiny_trainer(tmp_path, learning_rate=1e-3, global_batch_size=4) as trainer:
         assert "learning_rate: 0.003" in Path(trainer.run_dir, "config.yml").read_text()
         trainer.fit(2)
-        assert trainer.fit().metrics["data/tokens"] == (2 * 16 + 4 * 8) * 32
-    expected = {"learning_rate": {"old": 3e-3, "new": 1e-3}, "rows_per_step": {"old": 16, "new": 8}}
-    assert changes(trainer.run_dir) == [(2, expected)]
-    assert "rows_per_step was 16 and is now 8" in caplog.text
+        assert trainer.fit().metrics["data/tokens"] == (2 * 8 + 4 * 4) * 32
+    rows = {"old": 8, "new": 4}
+    expected = {"learning_rate": {"old": 3e-3, "new": 1e-3}, "global_batch_size": rows}
+    assert changes(trainer.run_dir) == [(2, expected | {"rows_per_step": rows})]
+    assert "rows_per_step was 8 and is now 4" in caplog.text
     assert "learning_rate: 0.001" in Path(trainer.run_dir, "config.yml").read_text()
 
 
@@ -90,3 +90,44 @@ def test_held_out_files_count_by_their_content(tmp_path):
     attempt("a.txt", "abc" * 100)
     assert attempt("moved.txt", "abc" * 100) == [["eval_files"]]
     assert attempt("moved.txt", "abd" * 100) == [["eval_files"], ["evaluated_data"]]
+
+
+@pytest.mark.parametrize(
+    ("batch", "later"),
+    [({"per_device_batch_size": 2}, 1), ({"per_device_batch_size": 2}, 8), ({}, 1)],
+    ids=["fewer devices", "more devices than rows", "a global batch"],
+)
+def test_the_same_command_on_other_devices_keeps_its_rows_and_its_losses(tmp_path, batch, later):
+    def train(name, *attempts):
+        keys = {"global_batch_size": None, **batch} if batch else {}
+        config = tiny_config(tmp_path, run_name=name, dropout_rate=0.1, **keys)
+        for devices, steps in attempts:
+            with durax.Trainer(config, devices=jax.devices()[:devices]) as trainer:
+                trainer.fit(steps)
+        return trainer.run_dir
+
+    moved, stayed = train("moved", (2, 2), (later, 2), (2, None)), train("stayed", (2, None))
+    assert losses(moved) == pytest.approx(losses(stayed), abs=1e-5)
+    assert changes(moved) == []
+
+
+def test_batch_keys_that_change_with_the_devices_are_for_the_new_ones(tmp_path):
+    for devices, rows in (2, 4), (1, 8):
+        config = tiny_config(tmp_path, global_batch_size=None, per_device_batch_size=rows)
+        with durax.Trainer(config, devices=jax.devices()[:devices]) as trainer:
+            assert trainer.fit(1).metrics["learning/total_weights"] == 8 * 32
+
+
+def test_the_files_of_a_finished_phase_may_move_but_not_change(tmp_path):
+    def train(name, text, *later):
+        (file := tmp_path / name).write_text(text)
+        phases = [{"name": "a", "steps": 2, "train_files": str(file)}, *later]
+        with tiny_trainer(tmp_path, dataset_type="files", phases=phases) as trainer:
+            return trainer.fit().step
+
+    more = {"name": "b", "steps": 2, "learning_rate": 1e-3}
+    train("old.txt", "abc" * 500)
+    (tmp_path / "old.txt").unlink()
+    with pytest.raises(durax.ConfigError, match="phase `a` has finished on other data"):
+        train("other.txt", "abd" * 500, more)
+    assert train("new.txt", "abc" * 500, more) == 4

@@ -327,4 +327,4 @@ def test_the_last_step_is_evaluated_when_a_skip_ends_the_data(tmp_path):
     with brittle_trainer(tmp_path, [199], steps=-1, checkpoint_period=196, **held_out) as trainer:
         result = trainer.fit()
     assert (result.step, result.reason) == (196, "completed")
-    assert "eval/avg_loss" in trainer.status.checkpoint.metrics
+    assert "eval/avg_loss" in result.metrics

@@ -13,21 +13,37 @@ from durax.logging import JsonLinesWriter, json_lines
 from durax.logging.json_lines import read_json_lines
 from durax.parallel import watchdog
 from tests import gcs
-from tests.helpers import ROOT, losses, start_durax, start_job, tiny_arguments, tiny_config
+from tests.helpers import (
+    ROOT,
+    losses,
+    read_lines,
+    run_job,
+    start_durax,
+    tiny_arguments,
+    tiny_config,
+)
 from tests.train.faults import unreadable_from
 from tests.trainers import AtStep, assert_same, events, saved_steps, tiny_trainer
 
 gcs_bucket = gcs.gcs_bucket
 
 
-def train_until_exit(code, folder, callback, start=start_job, **settings):
+def train_until_exit(code, folder, callback, processes=2, **settings):
     """The log of each process, all of which must exit with `code`."""
-    callbacks = f"[tests.train.faults:{callback}]"
-    started = start("train", *tiny_arguments(folder, callbacks=callbacks, **settings), cwd=ROOT)
-    job = started if isinstance(started, list) else [started]
-    logs = [process.communicate(timeout=600)[1] for process in job]
-    assert {process.returncode for process in job} == {code}, logs
-    return logs
+    arguments = tiny_arguments(folder, callbacks=f"[tests.train.faults:{callback}]", **settings)
+    return [log for _, log in run_job("train", *arguments, codes=[code] * processes, cwd=ROOT)]
+
+
+@pytest.mark.slow
+def test_an_evaluator_that_fails_in_one_process_harms_no_other(tmp_path):
+    names = "fails_in_process_0", "fails_in_process_1_before_scoring", "scores"
+    evaluators = f"[{','.join(f'tests.train.faults:{name}' for name in names)}]"
+    arguments = tiny_arguments(tmp_path, evaluators=evaluators, eval_interval=3, eval_steps=1)
+    for _, log in run_job("train", *arguments, cwd=ROOT):
+        assert log.count("raised, and the run goes on") == 1
+    last = read_lines(tmp_path / "default/metrics.jsonl")[-1]
+    assert [f"eval/{name}/score" in last for name in names] == [True, False, True]
+    assert saved_steps(tmp_path / "default") == [6]
 
 
 def test_a_store_that_stays_away_ends_the_fit_after_a_save(tmp_path, monkeypatch):
@@ -172,8 +188,8 @@ def test_a_hang_before_or_after_the_steps_exits_42_too(tmp_path, callback, frame
     assert events(tmp_path / "default", "stall")
 
 
-def hang(folder, callback, start=start_durax, **settings):
-    train_until_exit(42, folder, callback, start, step_timeout_seconds=4, **settings)
+def hang(folder, callback, processes=1, **settings):
+    train_until_exit(42, folder, callback, processes, step_timeout_seconds=4, **settings)
 
 
 @pytest.mark.slow
@@ -198,7 +214,7 @@ def test_a_hung_runs_last_save_keeps_its_rank(tmp_path):
 
 @pytest.mark.slow
 def test_a_process_with_a_longer_limit_joins_the_last_save_of_a_hung_one(tmp_path):
-    hang(tmp_path, "HangsAloneBeforeAnEvaluation", start_job, eval_interval=3, eval_steps=1)
+    hang(tmp_path, "HangsAloneBeforeAnEvaluation", 2, eval_interval=3, eval_steps=1)
     assert saved_steps(tmp_path / "default") == [3]
 
 
