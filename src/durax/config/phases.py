@@ -110,7 +110,8 @@ class _Reader:
             origin = f"phase `{name}`"
             if not (isinstance(name, str) and name.strip() and name.isprintable()):
                 name, origin = "", f"phase {number}"
-                note(f"{origin} (from {config.origins['phases']}) needs a `name`.")
+                problem = "needs a `name`, without invisible characters"
+                note(f"{origin} (from {config.origins['phases']}) {problem}.")
             elif any(phase.name == name for phase in self.phases):
                 note(f"two phases are named `{name}`. Give each its own name.")
             labelled = dataclasses.replace(config.origins["phases"], label=origin)
