@@ -163,7 +163,7 @@ def test_a_key_that_is_newer_than_the_run_had_its_default():
 
 def test_a_copied_runs_config_names_the_copy_unless_it_is_edited(trunk, run):
     file = run / "config.yml"
-    assert resolve(load_config(file)).run_dir == str(run)
+    assert resolve(load_config(file)).run_dir == fit(load_config(file), 0).run_dir == str(run)
     assert resolve(load_config(file, run_name="other")).run_dir == str(trunk.with_name("other"))
     file.write_text(file.read_text().replace("run_name: default", "run_name: other", 1))
     assert resolve(load_config(file)).run_dir == str(trunk.with_name("other"))

@@ -40,10 +40,6 @@ def resolve(config: Config) -> Config:
     return resume(config, manifest.config) if manifest else begin(config)[0]
 
 
-def as_training_would_start(config: Config, manifest: Manifest | None) -> Config:
-    return resume(config, manifest.config) if manifest else begin(config)[0]
-
-
 def newest_manifest(run_dir: str) -> Manifest | None:
     folder = CheckpointFolder(f"{run_dir}/checkpoints")
     for step in reversed(folder.steps()):

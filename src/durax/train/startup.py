@@ -14,6 +14,7 @@ from durax.checkpoint.folder import CheckpointFolder
 from durax.checkpoint.lock import RunLock
 from durax.config import Config
 from durax.convert import keep_tokenizer
+from durax.convert.adoption import where_the_run_is
 from durax.convert.export import warn_if_not_exportable
 from durax.data.fingerprint import write_record
 from durax.logging import EventLog
@@ -46,7 +47,7 @@ def open_run(
     resources: contextlib.ExitStack,
 ) -> OpenRun:
     """Every process calls it. `resources` closes what it opens, also if opening fails."""
-    started, config = time.time(), _clear_of_a_saved_run(config)
+    started, config = time.time(), _clear_of_a_saved_run(where_the_run_is(config))
     lock = RunLock(config.run_dir)
     lock.acquire()
     resources.callback(lock.release)
