@@ -172,7 +172,12 @@ class WeightsAndBiases(Tracker):
 
         config = self._config
         # Without limits, W&B keeps the process from exiting until its server is back.
-        limits = {"init_timeout": WANDB_START_SECONDS, "finish_timeout": WANDB_FINISH_SECONDS}
+        settings = wandb.Settings(
+            console="off",
+            quiet=True,
+            init_timeout=WANDB_START_SECONDS,
+            finish_timeout=WANDB_FINISH_SECONDS,
+        )
         return wandb.init(
             project=config.run.wandb_project_name,
             name=config.run.wandb_run_name or config.run.run_name,
@@ -181,5 +186,5 @@ class WeightsAndBiases(Tracker):
             reinit="create_new",  # the program may have a W&B run of its own
             dir=storage.local_path(config.run_dir) or tempfile.mkdtemp(prefix="durax-wandb-"),
             config=plain(config.values()),
-            settings=wandb.Settings(console="off", quiet=True, **limits),
+            settings=settings,
         )

@@ -161,12 +161,13 @@ def _start_times(attempts: Sequence[Attempt]) -> list[float]:
 def _step_intervals(restarts: Restarts, steps: Series, lasted: np.ndarray) -> Iterator[Interval]:
     """After each restart point come the steps that lasted, and then those that were undone."""
     point_of_step = restarts.latest_before(steps.times)
-    for index, (point, following) in enumerate(itertools.pairwise([*restarts.points, None])):
+    points = restarts.points
+    for index, point in enumerate(points):
         own = point_of_step == index
         trained_until = np.max(steps.times[own & lasted], initial=point.ready)
         redone_until = np.max(steps.times[own], initial=trained_until)
-        if following and following.is_rollback:
-            redone_until = following.time  # with the time that it took to go back
+        if index + 1 < len(points) and points[index + 1].is_rollback:
+            redone_until = points[index + 1].time  # with the time that it took to go back
         yield Interval(point.ready, trained_until, "training")
         yield Interval(trained_until, redone_until, "redone")
 

@@ -59,7 +59,8 @@ class HeatMap(Plot):
         y = Axis(-0.5, layers - 0.5, rows, lambda row: str(grid.layers[round(row)]))
         super().__init__(title, linear_axis(edges[0], edges[-1], 6, smallest=1), y, "heat")
         usable = cells[(cells > 0) & (cells < np.inf)]
-        self.low, self.high = (usable.min(), usable.max()) if len(usable) else (0.0, 0.0)
+        self.low: float = usable.min() if len(usable) else 0.0
+        self.high: float = usable.max(initial=0.0)
         self.cells = self._outlines(self._colours(cells), self.x.percent(edges))
         for column, (first, last) in enumerate(zip(firsts, lasts, strict=True)):
             row = int(cells[:, column].argmax())
