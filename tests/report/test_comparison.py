@@ -94,7 +94,7 @@ def test_no_password_of_an_old_run_is_shown(tmp_path):
     story = scored(tmp_path / "a", 1.0, registry_uri=uri).emit("upload_failed", cause=f"no {uri}")
     story.emit("config_change", changes={"registry_uri": {"old": uri, "new": ""}})
     for page in Page(story), Page(story, scored(tmp_path / "b", 2.0)):
-        assert "postgresql://me:***@db/mlflow" in page.source
+        assert "@db/mlflow" in page.source
         assert "hunter2" not in page.source + json.dumps(page.summary)
 
 

@@ -5,7 +5,6 @@ import shutil
 from pathlib import Path
 
 import jax
-import numpy as np
 import pytest
 
 import durax
@@ -14,6 +13,7 @@ from tests.eval.support import write_lines
 from tests.helpers import losses, tiny_config
 from tests.report.pages import Page
 from tests.report.story import report
+from tests.train.test_divergence import poison
 from tests.trainers import tiny_trainer
 
 
@@ -34,7 +34,7 @@ def test_a_branch_has_the_tokens_that_its_trunk_has_at_that_step(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_campaign_that_rolls_back_and_is_rewound(tmp_path):
+def test_a_campaign_that_rolls_back_and_is_rewound(tmp_path, monkeypatch):
     for name in ("web", "code"):
         write_lines(tmp_path / f"{name}.jsonl", [{"text": f"{name} {n} " * 9} for n in range(200)])
     phases = [
@@ -42,11 +42,10 @@ def test_a_campaign_that_rolls_back_and_is_rewound(tmp_path):
         {"name": "second", "steps": 10, "train_files": "web.jsonl,1;code.jsonl,3"},
     ]
     data = {"dataset_type": "files", "dataset_path": tmp_path, "phases": phases}
-    faults = {"rollback_on_divergence": True, "max_nonfinite_steps": 2, "checkpoint_period": 2}
+    faults = {"max_nonfinite_steps": 2, "checkpoint_period": 2}
     config = tiny_config(tmp_path, **data, **faults, steps=16, record_internal_nn_metrics=2)
+    poison(monkeypatch, 1e37, batches=(7,))  # only the second phase has so many
     with durax.Trainer(config, devices=jax.devices()[:1]) as trainer:
-        trainer.fit(9)
-        trainer.set_params(jax.tree.map(lambda x: np.full_like(x, 1e30), trainer.get_params()))
         trainer.fit()
     page = Page(trainer.run_dir)
     found, curve = page.summary, losses(trainer.run_dir)

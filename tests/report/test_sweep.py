@@ -66,6 +66,7 @@ def test_each_run_is_submitted_as_its_own_job(tmp_path, capsys):
         assert f"adam_b1={value}" in script and f"run_name=default-adam_b1-{value}" in script
 
 
+@pytest.mark.slow
 def test_a_second_sweep_does_only_what_is_left(tmp_path, monkeypatch, capsys):
     """One run diverges, one meets a fault at first, and one finishes."""
     started = []

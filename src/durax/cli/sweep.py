@@ -17,6 +17,7 @@ from typing import NamedTuple
 from durax.cli import launch, report
 from durax.config import Config, default_values, load_config_from_arguments
 from durax.config.maxtext_keys import ALIASES
+from durax.config.settings import CONFIG_VERSION
 from durax.errors import DuraxError, InputError, Preempted
 from durax.report.history import History
 from durax.train.config_diff import changed_settings
@@ -166,7 +167,7 @@ def _outcome(config: Config) -> str | None:
     if not history or not (history.has_diverged or history.state in _FINISHED):
         return None
     # config.yml takes up a change only with the next checkpoint.
-    settings = dict(history.settings)
+    settings = history.settings | {"config_version": CONFIG_VERSION}  # they are migrated already
     for event in history.events("config_change"):
         if event["time"] >= history.attempts[-1].started:
             settings |= {key: change["new"] for key, change in event["changes"].items()}
