@@ -81,7 +81,7 @@ def test_a_file_in_doubt_is_named_until_it_is_excluded(tmp_path, name, content, 
     (folder / name).write_bytes(content)
     message = refusal(tmp_path, folder)
     assert f"{folder}/{name}" in message and problem in message and "exclude_files" in message
-    for excluded in name, f"other;{name[0]}*":
+    for excluded in name, folder / name, f"other;{name[0]}*":
         assert_reads(tmp_path, folder, DOCUMENTS, exclude_files=excluded)
 
 
@@ -109,6 +109,7 @@ def test_a_held_out_file_is_never_trained_on_under_any_name(tmp_path, key):
     (folder / "z.jsonl").symlink_to(held_out)
     assert_reads(tmp_path, folder, ["one", "two", "two", "two"])
     assert_reads(tmp_path, folder, ["one"], **{key: held_out})
+    assert_reads(tmp_path, "corpus", ["one"], dataset_path=tmp_path, **{key: "corpus/v*"})
     assert f"since {held_out} is held out" in refusal(tmp_path, held_out, **{key: held_out})
 
 
@@ -146,8 +147,8 @@ def test_the_run_records_each_source_once(tmp_path):
         with durax.Trainer(config.replace(phases=phases)) as trainer:
             record = json.loads((tmp_path / "out/default/data.json").read_text())
             assert trainer.step == 0
-    [train] = record["sources"]
-    assert (record["version"], train["split"]) == (1, "train")
+    train, scored = record["sources"]
+    assert (record["version"], train["split"], scored["split"]) == (1, "train", "eval")
     assert (train["documents"], train["first_files"]) == (5, [f"{folder}/a.jsonl"])
     assert train["left_out"] == {
         "side files": {"count": 1, "first": [f"{folder}/README.md"]},

@@ -35,6 +35,7 @@ logger = logging.getLogger(__name__)
 class Evaluator:
     def __init__(self, scorer: Scorer, held_out: HeldOut | None, tasks: Sequence[Task]) -> None:
         self.scorer, self._held_out, self._tasks = scorer, held_out, tasks
+        self.corpora = held_out.corpora if held_out else []
         # The tasks share rows, so that only the last batch of all has padding.
         self._requests = scorer.pack([request for task in tasks for request in task.requests])
 

@@ -142,6 +142,7 @@ def write_settings(config: Config, setups: Sequence[PhaseSetup]) -> None:
     chosen = {setup.phase.name: setup.train_step.model.execution.record() for setup in setups}
     kernels = json.dumps({"format_version": _KERNELS_VERSION, "phases": chosen})
     corpora = [corpus for setup in setups for corpus in setup.data.corpora]
+    corpora += setups[0].evaluator.corpora if setups[0].evaluator else []
 
     def write() -> None:
         storage.write_atomically(f"{config.run_dir}/config.yml", config.to_yaml().encode())

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from durax import storage
+from durax.config.config import absolute
 from durax.data.files import READABLE, TEXTUAL, DataFile, format_of, with_digest
 from durax.data.formats import records, text, token_files
 from durax.data.formats.documents import starts_with_columns
@@ -77,12 +78,16 @@ def list_pattern(
 
 
 def is_excluded(location: str, pattern: str, excluded: Sequence[str]) -> bool:
-    """By its own name or a folder's, below the folder that the pattern starts from."""
+    """By its path, or by its name or a folder's below the folder that the pattern starts from."""
     if not excluded:
         return False
     fixed = re.split(r"[*?\[]", pattern)[0]
     below = location.removeprefix(fixed if fixed == pattern else os.path.dirname(fixed))
-    return any(fnmatch.fnmatchcase(f"{below}/", f"*/{each.strip('/')}/*") for each in excluded)
+    return any(
+        fnmatch.fnmatchcase(f"{below}/", f"*/{each.strip('/')}/*")
+        or fnmatch.fnmatchcase(f"{location}/", f"{absolute(each)}/*")
+        for each in excluded
+    )
 
 
 def _spellings(pattern: str) -> list[str]:

@@ -147,11 +147,8 @@ def find_sources(
     """Training patterns without weights make one source together. Otherwise each is its own."""
     sources = _named_sources(config, options.split, options)
     if options.split == "train" and sources:
-        held_out = _stat(map(absolute, config.evaluation.eval_tasks))
-        for source in _named_sources(config, "eval", options):
-            held_out += source.listing(source.patterns[0]).matches
-        held_out = [file for file in held_out if file.size]
-        return [dataclasses.replace(source, held_out=tuple(held_out)) for source in sources]
+        held_out = _held_out_files(config, options)
+        return [dataclasses.replace(source, held_out=held_out) for source in sources]
     data = config.data
     if sources or data.train_files or hub.names_a_dataset(data) or has_documents:
         return sources
@@ -197,6 +194,16 @@ def _named_sources(config: Config, split: Split, options: TokenizeOptions) -> li
     repository = data.hf_path.partition("@")[0].rstrip("/").rpartition("/")[2]
     name = short_name(repository.replace(".", "_"))
     return [FileSource(name, 1.0, (root,), config, options, split_files=tuple(files))]
+
+
+def _held_out_files(config: Config, options: TokenizeOptions) -> tuple[FileInfo, ...]:
+    files = []
+    for source in _named_sources(config, "eval", options):
+        files += source.listing(source.patterns[0]).matches
+    for task in config.evaluation.eval_tasks:
+        local = os.path.join(config.data.dataset_path, os.path.expanduser(task))
+        files += selection.list_pattern(absolute(task if "://" in task else local)).matches
+    return tuple(file for file in files if file.size)
 
 
 def _located(data: DataConfig, pattern: str) -> str:
