@@ -140,7 +140,7 @@ def test_load_parameters_path_takes_the_weights_and_nothing_else(straight, tmp_p
         assert trainer.step == 0
         assert_same(trainer.get_params(), straight[1])
         trainer.fit(2)
-    with open_run(tmp_path / "by hand") as trainer:
+    with open_run(tmp_path / "by hand", learning_rate=trainer.config.learning_rate) as trainer:
         trainer.set_params(straight[1])
         trainer.fit(4)
         expected = trainer.get_params()

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from durax import storage
+from durax.checkpoint.folder import SUPERSEDED
 from durax.checkpoint.lock import RunLock
 from durax.checkpoint.manifest import CheckpointInfo, Manifest, write_manifest
 from durax.checkpoint.policy import BEST, PERMANENT, PREEMPTION, Policy, Save
@@ -174,8 +175,8 @@ class DurableTier(Tier):
         damaged = {step: m for step, m in manifests.items() if isinstance(m, DamageError)}
         for step, damage in damaged.items():
             self._set_aside(step, str(damage))
-        if damaged:
-            return self._scan()  # a superseded checkpoint may come back
+        if damaged and damaged.keys() & set(self.folder.steps(SUPERSEDED)):
+            return self._scan()  # the superseded checkpoint comes back
         return [Save.of(m) for m in manifests.values() if isinstance(m, Manifest)], rewinds.all()
 
     def _set_aside(self, step: int, cause: str) -> None:

@@ -20,7 +20,7 @@ from durax.checkpoint.manifest import Manifest
 from durax.checkpoint.policy import PREEMPTION, Save
 from durax.checkpoint.records import read_record, write_record
 from durax.checkpoint.snapshot import describe
-from durax.checkpoint.tier import Check, Emit, SaveRequest, Task, Tier
+from durax.checkpoint.tier import SECONDS_TO_RETRY_A_DISK, Check, Emit, SaveRequest, Task, Tier
 from durax.config.config import absolute
 from durax.errors import DamageError, DuraxError, InputError, RetryableError
 from durax.parallel import hosts
@@ -48,14 +48,16 @@ class LocalTier(Tier):
     def open(self) -> None:
         """Learn which steps every process has. Call it once the durable tier is open."""
         self._run_id = hosts.on_leader(_EXCHANGE, self._read_run_id)
-        everyones = hosts.together(_EXCHANGE, self._own_saves)
+        with storage.retry_limit(SECONDS_TO_RETRY_A_DISK):
+            everyones = hosts.together(_EXCHANGE, self._own_saves)
         shared = set.intersection(*({save[0] for save in saves} for saves in everyones))
         self.saves = {save[0]: Save(*save) for save in everyones[0] if save[0] in shared}
 
     def restore(self, step: int, template: Any, check: Check) -> tuple[Manifest, Any] | None:
         """None if any process can't read its part, as after damage or on another mesh."""
         try:
-            return self.load(step, template, check)
+            with storage.retry_limit(SECONDS_TO_RETRY_A_DISK):
+                return self.load(step, template, check)
         except (DamageError, RetryableError) as error:
             self._report_failure(step, f"it can't be restored: {error}")
             self.forget(step)

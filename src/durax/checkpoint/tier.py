@@ -29,7 +29,7 @@ Check = Callable[[Manifest], None]
 
 # Requests are retried for only this share of a timeout, so that a failure arrives with its cause.
 _SHARE_FOR_RETRIES = 0.8
-_SECONDS_TO_RETRY_A_DISK = 4.0  # a file system has waited for its network before it reports a fault
+SECONDS_TO_RETRY_A_DISK = 4.0  # a file system has waited for its network before it reports a fault
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Task(Generic[T]):
     def __init__(self, name: str, work: Callable[[], T], timeout: float, is_on_disk: bool) -> None:
         self._name, self._timeout, self._started = name, timeout, time.monotonic()
         deadline = self._started + _SHARE_FOR_RETRIES * timeout
-        with storage.retry_limit(_SECONDS_TO_RETRY_A_DISK if is_on_disk else math.inf, deadline):
+        with storage.retry_limit(SECONDS_TO_RETRY_A_DISK if is_on_disk else math.inf, deadline):
             self._future = background.submit(name, work)
 
     def done(self) -> bool:

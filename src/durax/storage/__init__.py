@@ -1,7 +1,8 @@
 """Files on a disk or in a bucket, by their locations: paths, or addresses such as gs://bucket/name.
 
 Every function rides out transient faults within the `retry_limit`, and then raises RetryableError.
-A fault is never passed off as a missing file.
+A fault is never passed off as a missing file. The back ends, `Disk` and `ObjectStore`, have the
+same methods, which raise OSError for a fault and are safe to repeat after one.
 """
 
 import contextlib
@@ -18,29 +19,13 @@ from typing import IO, Any
 
 from durax.background import parallel_map
 from durax.errors import InputError, RetryableError
-from durax.storage import cloud, patience
-from durax.storage.backend import Appender, Backend, FileInfo, IsRecord, Range, Skip
-from durax.storage.cloud import is_remote, open_bucket, path, patiently
 from durax.storage.disk import DRAFT_NAME, Disk
+from durax.storage.files import Appender, FileInfo, IsRecord, Range, Skip
 from durax.storage.gcs import GoogleCloudStorage
+from durax.storage.objects import ObjectStore
 from durax.storage.retries import has_given_up, retry, retry_limit, retryable
 
-__all__ = [
-    "DRAFT_NAME",
-    "Appender",
-    "FileInfo",
-    "Range",
-    "cloud",
-    "has_given_up",
-    "is_remote",
-    "open_bucket",
-    "path",
-    "patience",
-    "patiently",
-    "retry",
-    "retry_limit",
-    "retryable",
-]
+__all__ = ["DRAFT_NAME", "has_given_up", "retry_limit"]  # besides what is defined or used here
 
 Location = str | os.PathLike[str]
 
@@ -209,7 +194,7 @@ def remove_drafts(folder: Location) -> None:
             remove(f"{folder}/{name}")
 
 
-def _backend(location: Location) -> Backend:
+def _backend(location: Location) -> Disk | ObjectStore:
     address = _SCHEME.match(str(location))
     if not address:
         return _DISK

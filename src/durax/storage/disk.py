@@ -19,7 +19,7 @@ from typing import IO, Any
 
 from durax.background import parallel_map
 from durax.errors import InputError
-from durax.storage.backend import Appender, Backend, FileInfo, IsRecord, Range, Skip
+from durax.storage.files import Appender, FileInfo, IsRecord, Range, Skip
 from durax.storage.retries import retryable
 
 DRAFT_NAME = re.compile(r"\.[0-9a-f]{32}\.tmp")  # what a kill leaves of an atomic write
@@ -27,7 +27,7 @@ _MISSING = FileNotFoundError, NotADirectoryError, IsADirectoryError
 _MOUNT_TABLE = Path("/proc/self/mountinfo")
 
 
-class Disk(Backend):
+class Disk:
     def stat(self, location: str) -> FileInfo | None:
         try:
             status = os.stat(location)

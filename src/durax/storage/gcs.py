@@ -10,7 +10,7 @@ from typing import IO, Any
 from durax import background, extras
 from durax.errors import InputError
 from durax.storage import retries
-from durax.storage.backend import FileInfo
+from durax.storage.files import FileInfo
 from durax.storage.objects import Object, ObjectStore, Page, split
 
 _LASTING_ERRORS = {400: errno.EINVAL, 401: errno.EACCES, 403: errno.EACCES, 404: errno.ENOENT}

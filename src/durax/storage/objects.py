@@ -18,7 +18,7 @@ from typing import IO, Any, NamedTuple
 
 from durax.background import parallel_map
 from durax.storage import retries
-from durax.storage.backend import Appender, Backend, FileInfo, IsRecord, Range, Skip
+from durax.storage.files import Appender, FileInfo, IsRecord, Range, Skip
 from durax.storage.retries import retry
 
 # TensorStore never gives up on a stalled request unless told to, and reads these only once.
@@ -44,7 +44,7 @@ class Page(NamedTuple):
     next_token: str | None
 
 
-class ObjectStore(Backend):
+class ObjectStore(abc.ABC):
     @abc.abstractmethod
     def head(self, location: str) -> Object | None: ...
 
@@ -55,6 +55,13 @@ class ObjectStore(Backend):
     @abc.abstractmethod
     def list_page(self, prefix: str, recursive: bool, token: str | None, most: int | None) -> Page:
         """Objects whose locations begin with `prefix`."""
+
+    @abc.abstractmethod
+    def write(self, location: str, source: IO[bytes]) -> None: ...
+
+    @abc.abstractmethod
+    def remove(self, location: str) -> None:
+        """A missing object is no error: a retry finds it gone if only the reply was lost."""
 
     @abc.abstractmethod
     def copy(self, source: str, target: str) -> None: ...
@@ -72,7 +79,7 @@ class ObjectStore(Backend):
         return found.file if found else None
 
     def is_folder(self, location: str) -> bool:
-        return bool(self.list_page(_inside(location), True, None, most=1).files)
+        return any(page.files for page in self._pages(_inside(location), recursive=True, most=1))
 
     def names(self, folder: str) -> list[str]:
         prefix, locations = _inside(folder), []
@@ -149,11 +156,11 @@ class ObjectStore(Backend):
     def _files(self, prefix: str) -> Iterator[FileInfo]:
         return (file for page in self._pages(prefix, recursive=True) for file in page.files)
 
-    def _pages(self, prefix: str, recursive: bool) -> Iterator[Page]:
-        page = self.list_page(prefix, recursive, None, None)
+    def _pages(self, prefix: str, recursive: bool, most: int | None = None) -> Iterator[Page]:
+        page = self.list_page(prefix, recursive, None, most)
         yield page
         while page.next_token:  # a fault late in a long listing doesn't start it again
-            request = functools.partial(self.list_page, prefix, recursive, page.next_token, None)
+            request = functools.partial(self.list_page, prefix, recursive, page.next_token, most)
             page = retry(f"list {prefix}", request)
             yield page
 

@@ -76,8 +76,6 @@ def has_given_up() -> bool:
 
 def is_fault(error: BaseException) -> bool:
     """Whether the storage failed. Any other error is the program's or the user's."""
-    if type(error).__module__.startswith(("google.", "urllib3.")):
-        return True  # from callers of `open_bucket`
     return isinstance(error, OSError) or is_transient(error) or _has(_LASTING_STATUS, error)
 
 
