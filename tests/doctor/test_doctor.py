@@ -8,7 +8,7 @@ import pytest
 
 from durax.cli.main import run_command
 from durax.doctor import hardware, output, training
-from durax.kernels import blockwise_attention, self_check
+from durax.kernels import choice, xla_attention
 from durax.parallel import accelerators
 from durax.parallel.mesh import create_mesh
 from durax.storage.disk import Disk
@@ -52,7 +52,7 @@ def test_a_failed_check_is_shown_and_exits_1(tmp_path, capsys, monkeypatch):
 
 
 def test_a_wrong_kernel_is_named(tmp_path, monkeypatch):
-    monkeypatch.setattr(blockwise_attention, "blockwise_attention", lambda query, *_, **__: query)
+    monkeypatch.setattr(xla_attention, "blockwise_attention", lambda query, *_, **__: query)
     config = tiny_config(tmp_path, num_experts=4, quantization="fp8")
     checks = training.kernels(config, two_devices(tmp_path))
     assert {check.name: check.ok for check in checks} == {
@@ -64,8 +64,8 @@ def test_a_wrong_kernel_is_named(tmp_path, monkeypatch):
 
 
 def test_a_kernel_that_only_needs_too_much_memory_is_no_fault_of_the_machine(tmp_path, monkeypatch):
-    too_large = f"needs 99.0 GB {self_check.TOO_LARGE}"
-    monkeypatch.setattr(self_check, "find_fault", lambda *arguments: too_large)
+    too_large = f"needs 99.0 GB {choice.TOO_LARGE}"
+    monkeypatch.setattr(choice, "find_fault", lambda *arguments: too_large)
     check = next(training.kernels(tiny_config(tmp_path), two_devices(tmp_path)))
     assert check.ok and check.detail == f"not for this run: it {too_large}"
 

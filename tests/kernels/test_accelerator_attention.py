@@ -11,10 +11,9 @@ import pytest
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from durax.config import load_config
-from durax.kernels.attention import attention
-from durax.kernels.context_parallel import key_copies
+from durax.kernels.attention import attention, key_copies
 from durax.kernels.cudnn_attention import _round
-from durax.kernels.masking import dot_product_attention
+from durax.kernels.xla_attention import dot_product_attention
 from durax.parallel import jax_internals
 from durax.parallel.accelerators import gpu_generation
 from durax.parallel.mesh import create_mesh

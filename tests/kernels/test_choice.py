@@ -14,7 +14,7 @@ import pytest
 from durax.config import load_config
 from durax.config.schema import MESH_AXES
 from durax.errors import ConfigError, DuraxError
-from durax.kernels import choice, jobs, masking, self_check, triton_attention
+from durax.kernels import choice, jobs, triton_attention, xla_attention
 from durax.kernels.jobs import AttentionJob
 from durax.model.execution import Execution
 from durax.parallel.mesh import create_mesh
@@ -99,7 +99,7 @@ def test_a_gpu_is_deterministic_unless_the_user_says_otherwise(monkeypatch):
 
 
 def right(query, key, value, segment_ids, **options):
-    return masking.dot_product_attention(query, key, value, segment_ids, **options)
+    return xla_attention.dot_product_attention(query, key, value, segment_ids, **options)
 
 
 def ignores_documents(query, key, value, segment_ids, **options):
@@ -119,7 +119,7 @@ def plant(kernel, patch=setattr):
     patch(choice, "is_attached_accelerator", lambda device: True)
     patch(AttentionJob, "candidates", lambda *_: ("triton", "dot_product"))
     patch(triton_attention, "triton_attention", kernel)
-    patch(self_check, "_verdicts", {})
+    patch(choice, "_verdicts", {})
 
 
 def choose(folder, earlier=None, **settings):
@@ -190,12 +190,12 @@ def test_cudnn_is_passed_over_for_a_workspace_that_is_too_large(monkeypatch, tmp
         return jax.checkpoint(lambda *x: right(*x, segment_ids, **options))(query, key, value)
 
     monkeypatch.setattr("durax.kernels.cudnn_attention.cudnn_packed_attention", holding_every_score)
-    monkeypatch.setattr(self_check, "memory_bytes", lambda device: 80e9)
+    monkeypatch.setattr(choice, "memory_bytes", lambda device: 80e9)
 
     def fault(length):
         config = tiny_config(tmp_path, dataset_type="files", max_target_length=length)
         job = jobs.AttentionJob.of(config, absent(CPU).shape, "float32")
-        return self_check.find_fault(job, "cudnn_packed", jax.devices()[0], {})
+        return choice.find_fault(job, "cudnn_packed", jax.devices()[0], {})
 
     assert fault(1024) is None
     assert "GB of workspace" in fault(32768)

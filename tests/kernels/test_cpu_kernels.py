@@ -8,11 +8,10 @@ import numpy as np
 import optax
 import pytest
 
-from durax.kernels.blockwise_attention import blockwise_attention
 from durax.kernels.grouped_matmul import grouped_matmul
 from durax.kernels.loss import LossOptions, cross_entropy
-from durax.kernels.masking import dot_product_attention
 from durax.kernels.rows import add_rows, take_rows
+from durax.kernels.xla_attention import blockwise_attention, dot_product_attention
 
 
 def normal(*shapes):

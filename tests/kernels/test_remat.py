@@ -23,7 +23,7 @@ OFFLOADING = {
 
 def kept(**settings):
     asked = load_config(**settings).execution
-    return remat.Kept.under(asked.remat_policy, asked)
+    return remat.SavedActivations.under(asked.remat_policy, asked)
 
 
 def test_a_fused_product_is_kept_if_any_part_is_and_the_device_wins():

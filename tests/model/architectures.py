@@ -82,6 +82,11 @@ def new_model(layout="", **settings):
     return Model(*configure(layout, **settings))
 
 
+def outline(config):
+    """The model of any config, for its counts. It allocates nothing."""
+    return Model(config, configure()[1])
+
+
 def random_params(model):
     """Of the usual sizes, but with no norm of ones or bias of zeros to hide a mistake."""
     random = np.random.default_rng(0)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from durax.model.delta_rule import gated_delta_rule
+from durax.model.delta_net import gated_delta_rule
 
 
 def token_by_token(query, key, value, log_decay, strength, segment_ids, state):

@@ -1,47 +1,71 @@
+"""The FLOPs behind MFU, against the products that a traced step really has."""
+
+import dataclasses
+import math
+
 import jax
+import jax.extend
+import numpy as np
 import pytest
 
 from durax import load_config
-from durax.model import Model
-from durax.model.flops import count_parameters, training_flops_per_token
-from durax.parallel.mesh import create_mesh
+from durax.data.batch import Batch
+from tests.model.architectures import MODELS, new_model, outline
 
 
-@pytest.mark.parametrize("name", ["gpt2", "gemma3-1b", "qwen2.5-0.5b", "mixtral-8x7b"])
-def test_the_count_is_that_of_the_arrays(name):
-    config = load_config(model_name=name)
-    template = Model(config, create_mesh(config, jax.devices()[:1])).template
-    assert count_parameters(config.model) == sum(leaf.size for leaf in jax.tree.leaves(template))
+def flops_in(jaxpr):
+    total = 0
+    for equation in jaxpr.eqns:
+        name, shapes = equation.primitive.name, [v.aval.shape for v in equation.invars]
+        if name == "dot_general":
+            (summed, _), _ = equation.params["dimension_numbers"]
+            total += 2 * equation.outvars[0].aval.size * math.prod(shapes[0][i] for i in summed)
+        elif name == "ragged_dot_general":  # each row meets one matrix
+            total += 2 * math.prod(shapes[0]) * equation.outvars[0].aval.shape[-1]
+        inner = sum(map(flops_in, jax.extend.core.jaxprs_in_params(equation.params)))
+        total += inner * (equation.params["length"] if name == "scan" else 1)
+    return total
 
 
-def test_causal_attention_counts_half():
-    model = load_config(model_name="llama2-7b").model
-    multiplied = 6_738_415_616 - 32000 * 4096 - 65 * 4096  # less the embedding and the norms
-    full_attention = 12 * 32 * 4096 * 2048
-    assert training_flops_per_token(model, 2048) == 6 * multiplied + full_attention / 2
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"mlp_activations": ["gelu"], "logits_via_embedding": True, "scan_layers": True},
+        {"num_experts": 4, "num_experts_per_tok": 2, "attention_output_gate": True},
+        MODELS["latent"],
+    ],
+    ids=["dense", "experts", "latent attention, shared experts and multi-token prediction"],
+)
+def test_the_count_is_that_of_the_traced_products(settings):
+    model, rows, length = new_model(**settings, attention="dot_product", remat_policy="none"), 2, 16
+    model.execution = dataclasses.replace(model.execution, grouped_matmul="ragged")
+    batch = Batch(*np.ones((4, rows, length), np.int32))
+    with model.context():
+        traced = jax.make_jaxpr(jax.grad(model.loss, has_aux=True))(model.template, batch)
+    # This kernel multiplies by every key, as causal attention does on average at twice the length.
+    assert model.flops_per_token(2 * length) == flops_in(traced.jaxpr) / (rows * length)
 
 
-def test_only_the_active_experts_count():
-    few, many = (load_config(model_name="mixtral-8x7b", num_experts=n).model for n in (8, 16))
-    router = 6 * 32 * 4096 * 8
-    assert training_flops_per_token(many, 2048) == training_flops_per_token(few, 2048) + router
+def test_a_window_counts_the_keys_that_it_shows():
+    def attention_flops(window):
+        model = new_model(sliding_window_size=window, sliding_window_pattern="L")
+        return model.flops_per_token(4096) - model.flops_per_token(1e-9)
+
+    distance = np.arange(4096)[:, None] - np.arange(4096)
+    share = ((distance >= 0) & (distance < 1000)).sum() / (distance >= 0).sum()
+    assert attention_flops(1000) / attention_flops(4096) == pytest.approx(share, rel=1e-3)
 
 
-def test_deepseek_v3_multiplies_by_its_37_billion_active_parameters():
-    plain, ahead = (
-        load_config(model_name="deepseek3-671b", mtp_num_layers=n).model for n in (0, 1)
-    )
-    # The paper's 37B, to the weight: 3 dense and 58 expert layers, and the head.
-    attention = 7168 * (1536 + 576) + 128 * (1536 * 192 + 512 * 256 + 128 * 7168)
-    experts, head = 7168 * (256 + 9 * 3 * 2048), 129280 * 7168
-    weights = 61 * attention + 3 * 3 * 7168 * 18432 + 58 * experts + head
-    assert round(weights / 1e9) == 37
-    scores = 128 * (192 + 128) * 4096 / 2
-    assert training_flops_per_token(plain, 4096) == 6 * (weights + 61 * scores)
-    further = attention + scores + experts + 2 * 7168**2 + head
-    assert training_flops_per_token(ahead, 4096) == 6 * (weights + 61 * scores + further)
+def test_deepseek_v3_multiplies_by_the_37_billion_parameters_that_its_paper_calls_active():
+    model = outline(load_config(model_name="deepseek3-671b"))
+    assert round(model.flops_per_token(1) / 6e9) == 37
 
 
 def test_a_delta_net_costs_the_same_at_any_length():
-    model = load_config(model_name="qwen3-next-80b-a3b", mixer_pattern="D").model
-    assert training_flops_per_token(model, 128) == training_flops_per_token(model, 2**20)
+    model = outline(load_config(model_name="qwen3-next-80b-a3b", mixer_pattern="D"))
+    assert model.flops_per_token(128) == model.flops_per_token(2**20)
+
+
+def test_the_parameters_are_those_of_the_stored_arrays():
+    model = new_model(**MODELS["hybrid"])
+    assert model.parameter_count == sum(leaf.size for leaf in jax.tree.leaves(model.template))

@@ -9,10 +9,8 @@ import pytest
 
 from durax.data.batch import Batch
 from durax.model import Model
-from durax.model.layers import Layout
-from durax.optim.mup import rate_factor
-from durax.optim.rules import Adam, Muon
-from durax.optim.selection import by_name
+from durax.model.params import ParamLayout, by_name
+from durax.optim.rules import Adam, Muon, mup_factor
 from tests.steps import Driver, configure, on_host, packed_batch
 
 BASE, WIDE = 32, 256
@@ -62,11 +60,11 @@ def test_without_mup_they_grow_with_the_width(optimizer):
 
 def test_a_matrix_with_a_fixed_side_is_scaled_by_the_side_that_grows():
     config = configure()[0].optimizer
-    router = Layout(("embed", "choices"), "matrix", 1, 1), (128, 8)
-    from_latent = Layout(("latent", "heads"), "matrix", 1, 1), (16, 128)
-    assert [rate_factor(Adam(config), *each, 4) for each in (router, from_latent)] == [1 / 4, 1]
+    router = ParamLayout(("embed", "choices"), "matrix", 1, 1), (128, 8)
+    from_latent = ParamLayout(("latent", "heads"), "matrix", 1, 1), (16, 128)
+    assert [mup_factor(Adam(config), *each, 4) for each in (router, from_latent)] == [1 / 4, 1]
     # Muon's own scale follows a wide matrix's outputs, but not a tall one's inputs.
-    assert [rate_factor(Muon(config), *each, 4) for each in (router, from_latent)] == [1 / 2, 1]
+    assert [mup_factor(Muon(config), *each, 4) for each in (router, from_latent)] == [1 / 2, 1]
 
 
 def test_adam_s_rate_falls_as_each_real_matrix_s_inputs_grow():
@@ -82,6 +80,6 @@ def test_adam_s_rate_falls_as_each_real_matrix_s_inputs_grow():
         return np.prod(shape[: -layout.output_axes][-layout.input_axes :])
 
     base, wide, adam = matrices(1), matrices(4), Adam(configure()[0].optimizer)
-    found = {name: rate_factor(adam, *each, 4) for name, each in wide.items()}
+    found = {name: mup_factor(adam, *each, 4) for name, each in wide.items()}
     assert found == {name: inputs(*base[name]) / inputs(*wide[name]) for name in wide}
     assert found["layers/attention/kv_up/kernel"] == 1

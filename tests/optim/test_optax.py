@@ -12,7 +12,7 @@ import pytest
 
 import durax
 from durax.errors import ConfigError
-from durax.optim.selection import by_name
+from durax.model.params import by_name
 from durax.parallel.sharding import filled
 from durax.train.step import TrainStep
 from tests.helpers import read_lines

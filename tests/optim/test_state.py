@@ -10,9 +10,9 @@ import pytest
 
 import durax
 from durax.errors import ConfigError
+from durax.model.params import by_name
 from durax.optim.optimizer import Optimizer
-from durax.optim.rounding import Rounding
-from durax.optim.selection import by_name
+from durax.optim.state import StochasticRounding
 from durax.parallel.sharding import filled
 from durax.train.step import TrainStep
 from tests.helpers import read_lines
@@ -35,7 +35,7 @@ def first_params():
 @pytest.mark.parametrize("value", [1 + 3e-4, 1 - 3e-4, -0.0123, 0.0, 2.5])
 def test_rounding_picks_a_neighbour_and_is_right_on_average_in_every_place(value):
     def rounded(seed):
-        return Rounding(seed)(jnp.full((4, 3), value), jnp.bfloat16)
+        return StochasticRounding(seed)(jnp.full((4, 3), value), jnp.bfloat16)
 
     draws = np.float64(jax.jit(jax.vmap(rounded))(np.arange(20_000)))
     spacing = float(jnp.spacing(jnp.bfloat16(abs(value) or 1)))

@@ -7,7 +7,6 @@ import jax
 import pytest
 
 from durax.model.execution import Execution
-from durax.model.flops import count_parameters
 from durax.parallel.mesh import create_mesh
 from durax.train.step import TrainStep
 from tests.helpers import tiny_config
@@ -23,7 +22,7 @@ def compile_step(**settings):
     sizes |= {"vocab_size": 64, "max_target_length": 8, "attention": "dot_product"}
     config = tiny_config("unused", **sizes | settings)
     step = TrainStep(config, create_mesh(config, jax.devices("cpu")))
-    return step.lower().compile(), count_parameters(config.model)
+    return step.lower().compile(), step.model.parameter_count
 
 
 SHARDED = [

@@ -11,12 +11,12 @@ from durax.config import load_config
 from durax.config.division import network_sizes
 from durax.config.schema import MESH_AXES
 from durax.errors import ConfigError
-from durax.model.flops import count_parameters, training_flops_per_token
 from durax.plan import search
 from durax.plan.hardware import Hardware
 from durax.plan.search import Workload, candidates, layouts
 from durax.plan.step import make_plan
 from tests.helpers import tiny_arguments, tiny_config
+from tests.model.architectures import outline
 
 SLOW_CHIPS = {"peak_tflops_per_device": 1e-5}
 
@@ -66,8 +66,9 @@ def test_a_batch_that_no_mesh_divides_is_refused(tmp_path):
 def test_the_best_guess_for_h100s_is_sensible(model, nodes, rows, is_sensible):
     config = load_config(model_name=model, max_target_length=8192, global_batch_size=rows)
     hardware = Hardware([None] * 8 * nodes, nodes, 76 * 10**9, {"ici": 450e9, "dcn": 12.5e9})
-    flops = rows * 8192 * training_flops_per_token(config.model, 8192)
-    work = Workload(count_parameters(config.model), "bfloat16", flops / (8 * nodes * 495e12))
+    decoder = outline(config)
+    flops = rows * 8192 * decoder.flops_per_token(8192)
+    work = Workload(decoder.parameter_count, "bfloat16", flops / (8 * nodes * 495e12))
     guesses = list(candidates(config, hardware, work, list(layouts(config, rows, hardware))))
     assert {each.layout.rows * each.layout.accumulation for each in guesses} == {rows}
     fitting = [each for each in guesses if each.bytes <= hardware.capacity_bytes]

@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from durax.optim.selection import by_name
+from durax.model.params import by_name
 from tests.steps import Driver, assert_close, assert_equal, on_host
 from tests.stock_models import Bigram
 

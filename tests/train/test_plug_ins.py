@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec
 
 from durax.data.batch import NO_LOSS, has_loss
 from durax.errors import ConfigError
-from durax.optim.selection import by_name
+from durax.model.params import by_name
 from durax.train.step import TrainStep
 from tests.steps import VOCAB, Driver, assert_close, assert_equal, configure, on_host, packed_batch
 from tests.stock_models import Bigram, Stock

@@ -16,7 +16,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from durax.doctor import Check, agreed
-from durax.kernels.self_check import installed_versions
+from durax.kernels.choice import installed_versions
 from durax.parallel import accelerators, hosts
 
 _PACKAGES = ("durax", "jax", "flax", "orbax", "libtpu", "nvidia-cudnn", "nvidia-nccl")

@@ -19,13 +19,13 @@ from durax.data.datasets import SyntheticData
 from durax.data.loader import DeviceBatches
 from durax.doctor import Check, agreed
 from durax.errors import DuraxError, InputError
-from durax.kernels import self_check
+from durax.kernels import choice
 from durax.kernels.jobs import (
     EIGHT_BIT_TOLERANCE,
     AttentionJob,
     ExpertsJob,
     Job,
-    Trial,
+    KernelTrial,
     random_arrays,
 )
 from durax.kernels.loss import LossOptions, cross_entropy
@@ -43,7 +43,7 @@ _AGREES = "values and gradients match the reference"
 def kernels(config: Config, mesh: Mesh) -> Iterator[Check]:
     """Each that could serve this model here."""
     device, options = mesh.local_devices[0], compiler_options(mesh)
-    dtype, asked = arithmetic_type(config, mesh), config.execution
+    dtype, asked = arithmetic_type(config.execution, mesh), config.execution
     attention = AttentionJob.of(config, mesh.shape, dtype)
     to_try: list[tuple[Job, str]] = [
         (attention, kernel) for kernel in attention.candidates(device.platform)
@@ -59,8 +59,8 @@ def kernels(config: Config, mesh: Mesh) -> Iterator[Check]:
         if obstacle := job.obstacle(kernel, mesh.devices.flat[0]):
             yield Check(name, True, f"not for this run: it {obstacle}")
             continue
-        fault = self_check.find_fault(job, kernel, device, options)
-        if fault and fault.endswith(self_check.TOO_LARGE):  # the machine is sound
+        fault = choice.find_fault(job, kernel, device, options)
+        if fault and fault.endswith(choice.TOO_LARGE):  # the machine is sound
             yield agreed(name, None, f"not for this run: it {fault}")
         else:
             yield agreed(name, fault, _AGREES)
@@ -69,12 +69,12 @@ def kernels(config: Config, mesh: Mesh) -> Iterator[Check]:
     if asked.quantization:
         trials[f"{asked.quantization} product"] = _product_trial(dtype, asked.quantization)
     for name, trial in trials.items():
-        with self_check.alone_on(device, asked.matmul_precision):
-            fault = self_check.fault_of(self_check.compare, trial, options)
+        with choice.alone_on(device, asked.matmul_precision):
+            fault = choice.fault_of(choice.compare, trial, options)
         yield agreed(f"kernel: {name}", fault, _AGREES)
 
 
-def _loss_trial(dtype: np.dtype) -> Trial:
+def _loss_trial(dtype: np.dtype) -> KernelTrial:
     """A model of nothing but a table, which is both its embedding and its head."""
     rows, length, vocab, width = 2, 128, 384, 64
     inputs, targets = np.random.default_rng(0).integers(vocab, size=(2, rows, length))
@@ -89,12 +89,12 @@ def _loss_trial(dtype: np.dtype) -> Trial:
         return -(jax.nn.one_hot(targets, vocab) * log_probabilities).sum()
 
     (table,) = random_arrays([(vocab, width)])
-    return Trial(fused, plain, ((table / 4).astype(dtype),))
+    return KernelTrial(fused, plain, ((table / 4).astype(dtype),))
 
 
-def _product_trial(dtype: np.dtype, quantization: str) -> Trial:
+def _product_trial(dtype: np.dtype, quantization: str) -> KernelTrial:
     arrays = tuple(x.astype(dtype) for x in random_arrays([(256, 128), (128, 384)]))
-    return Trial(
+    return KernelTrial(
         lambda x, w: matmul(x, w, 1, quantization), jnp.matmul, arrays, EIGHT_BIT_TOLERANCE
     )
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
-from durax.kernels.blockwise_attention import blockwise_attention
+from durax.kernels.xla_attention import blockwise_attention
 from durax.parallel import jax_internals
 
 Arrays = tuple[Array, Array, Array]  # queries, keys and values, [batch, length, heads, width]

@@ -1,16 +1,21 @@
-"""Rows sorted into groups, each multiplied by its own matrix, at a cost that follows the rows.
-
-Each kernel is a module `NAME_grouped` with two functions: `product` and `matrix_gradients`.
-"""
+"""Rows sorted into groups, each multiplied by its own matrix, at a cost that follows the rows."""
 
 import functools
-import importlib
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from durax.kernels.quantization import TYPES, quantize, sum_type
+from durax.kernels import platforms
+from durax.kernels.matmul import TYPES, quantize, sum_type
+
+_OVER_EACH_GROUPS_ROWS = jax.lax.RaggedDotDimensionNumbers((((0,), (0,)), ((), ())), [0], [])
+
+
+class GroupedKernel(NamedTuple):
+    product: Callable[..., jax.Array]  # (rows, matrices, sizes, dtype, transposed)
+    matrix_gradients: Callable[..., jax.Array]  # (rows, d_out, sizes)
 
 
 def grouped_matmul(
@@ -20,21 +25,31 @@ def grouped_matmul(
     kernel: str,
     quantization: str = "",
 ) -> jax.Array:  # [rows, outputs], in the type of `rows`
-    # Only the chosen kernel is imported, because Pallas is slow to load.
-    module = importlib.import_module(f"durax.kernels.{kernel}_grouped")
-    return _grouped(module, quantization, rows, matrices.astype(rows.dtype), group_sizes)
+    return _grouped(_load(kernel), quantization, rows, matrices.astype(rows.dtype), group_sizes)
+
+
+def _load(kernel: str) -> GroupedKernel:
+    if kernel == "ragged":
+        return GroupedKernel(_ragged_product, _ragged_gradients)
+    if kernel == "tiled":
+        return GroupedKernel(_tiled_product, _tiled_gradients)
+    from durax.kernels import triton_grouped  # only now, because Pallas is slow to load
+
+    return GroupedKernel(triton_grouped.product, triton_grouped.matrix_gradients)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _grouped(kernel: Any, quantization: str, rows: Any, matrices: Any, sizes: Any) -> jax.Array:
+def _grouped(
+    kernel: GroupedKernel, quantization: str, rows: Any, matrices: Any, sizes: Any
+) -> jax.Array:
     return _product(kernel, quantization, rows, matrices, sizes, transposed=False)
 
 
-def _forward(kernel: Any, quantization: str, *operands: jax.Array) -> Any:
+def _forward(kernel: GroupedKernel, quantization: str, *operands: jax.Array) -> Any:
     return _grouped(kernel, quantization, *operands), operands
 
 
-def _backward(kernel: Any, quantization: str, operands: Any, d_out: jax.Array) -> Any:
+def _backward(kernel: GroupedKernel, quantization: str, operands: Any, d_out: jax.Array) -> Any:
     rows, matrices, sizes = operands
     d_rows = _product(kernel, quantization, d_out, matrices, sizes, transposed=True)
     # The matrices' gradients aren't rounded: they sum over tokens, which differ too much.
@@ -45,7 +60,7 @@ _grouped.defvjp(_forward, _backward)
 
 
 def _product(
-    kernel: Any, quantization: str, rows: Any, matrices: Any, sizes: Any, transposed: bool
+    kernel: GroupedKernel, quantization: str, rows: Any, matrices: Any, sizes: Any, transposed: bool
 ) -> jax.Array:
     if not quantization:
         return kernel.product(rows, matrices, sizes, rows.dtype, transposed)
@@ -56,3 +71,79 @@ def _product(
     unscaled = kernel.product(left.values, right.values, sizes, dtype, transposed)
     column_scales = jnp.repeat(right.scale, sizes, axis=0, total_repeat_length=len(rows))
     return (unscaled * (left.scale[:, None] * column_scales)).astype(rows.dtype)
+
+
+def _ragged_product(
+    rows: jax.Array, matrices: jax.Array, sizes: jax.Array, dtype: Any, transposed: bool
+) -> jax.Array:
+    """XLA's own. Only a TPU has a kernel for it: others multiply by every matrix."""
+    matrices = matrices.mT if transposed else matrices
+    products = jax.lax.ragged_dot(rows, matrices, sizes, preferred_element_type=dtype)
+    return _only_grouped(products, sizes)
+
+
+def _ragged_gradients(rows: jax.Array, d_out: jax.Array, sizes: jax.Array) -> jax.Array:
+    rows, d_out = _only_grouped(rows, sizes), _only_grouped(d_out, sizes)
+    return jax.lax.ragged_dot_general(rows, d_out, sizes, _OVER_EACH_GROUPS_ROWS)
+
+
+def _only_grouped(rows: jax.Array, sizes: jax.Array) -> jax.Array:
+    return jnp.where(jnp.arange(len(rows))[:, None] < sizes.sum(), rows, 0)
+
+
+def _tiled_product(
+    rows: jax.Array, matrices: jax.Array, sizes: jax.Array, dtype: Any, transposed: bool
+) -> jax.Array:
+    """For any device: a loop over groups, and over tiles of each group's rows."""
+    tile = _tile(rows, sizes)
+    padded = _pad(rows, tile)
+
+    def group(out: jax.Array, inputs: Any) -> tuple[jax.Array, None]:
+        matrix, start, size = inputs
+
+        def multiply(at: jax.Array, in_group: jax.Array, out: jax.Array) -> jax.Array:
+            left, right = _take(padded, at, in_group), matrix.T if transposed else matrix
+            products = jnp.dot(left, right, preferred_element_type=dtype)
+            return jax.lax.dynamic_update_slice_in_dim(out, products, at, 0)
+
+        return _each_tile(multiply, start, size, tile, out), None
+
+    out = jnp.zeros((len(padded), matrices.shape[1 if transposed else 2]), dtype)
+    return jax.lax.scan(group, out, (matrices, jnp.cumsum(sizes) - sizes, sizes))[0][: len(rows)]
+
+
+def _tiled_gradients(rows: jax.Array, d_out: jax.Array, sizes: jax.Array) -> jax.Array:
+    tile = _tile(rows, sizes)
+    padded_rows, padded_d_out = _pad(rows, tile), _pad(d_out, tile)
+
+    def add_tile(at: jax.Array, in_group: jax.Array, total: jax.Array) -> jax.Array:
+        x, d_y = _take(padded_rows, at, in_group), _take(padded_d_out, at, in_group)
+        return total + jnp.dot(x.T, d_y, preferred_element_type=jnp.float32)
+
+    def group(span: tuple[jax.Array, jax.Array]) -> jax.Array:
+        zeros = jnp.zeros((rows.shape[1], d_out.shape[1]))
+        return _each_tile(add_tile, *span, tile, zeros).astype(rows.dtype)
+
+    return jax.lax.map(group, (jnp.cumsum(sizes) - sizes, sizes))
+
+
+def _tile(rows: jax.Array, sizes: jax.Array) -> int:
+    largest = 128 if platforms.tunes_for_cpu() else 2048
+    return max(1, min(largest, len(rows) // len(sizes)))
+
+
+def _each_tile(body: Any, start: jax.Array, size: jax.Array, tile: int, carry: Any) -> Any:
+    def visit(index: jax.Array, carry: Any) -> Any:
+        in_group = index * tile + jnp.arange(tile)[:, None] < size
+        return body(start + index * tile, in_group, carry)
+
+    return jax.lax.fori_loop(0, (size + tile - 1) // tile, visit, carry)
+
+
+def _take(padded: jax.Array, start: jax.Array, in_group: jax.Array) -> jax.Array:
+    return jnp.where(in_group, jax.lax.dynamic_slice_in_dim(padded, start, len(in_group)), 0)
+
+
+def _pad(rows: jax.Array, tile: int) -> jax.Array:
+    # A group's last tile runs over into the next group, which then overwrites it.
+    return jnp.pad(rows, [(0, tile), (0, 0)])

@@ -20,7 +20,7 @@ _AMPERE, _ADA, _HOPPER = (8, 0), (8, 9), (9, 0)
 _TOLERANCE, EIGHT_BIT_TOLERANCE = 0.03, 0.12
 
 
-class Trial(NamedTuple):
+class KernelTrial(NamedTuple):
     """Two functions of the same arrays. The reference gets them in float32."""
 
     kernel: Callable[..., jax.Array]
@@ -109,7 +109,7 @@ class AttentionJob:
             return "needs values as wide as the keys, or on Hopper and later narrower"
         return None
 
-    def trial(self, kernel: str) -> Trial:
+    def trial(self, kernel: str) -> KernelTrial:
         rows, kv_heads, length = 2, 2, 512
         index = np.arange(length)
         # Three long documents that straddle blocks, and more short ones than cuDNN takes at once.
@@ -128,7 +128,7 @@ class AttentionJob:
         arrays = [x.astype(self.dtype) for x in (query / self.head_dim**0.5, *others)]
         arrays += random_arrays([(kv_heads * self.group,)]) if self.has_sinks else []
         reference = functools.partial(attend, "dot_product")
-        return Trial(functools.partial(attend, kernel), reference, tuple(arrays))
+        return KernelTrial(functools.partial(attend, kernel), reference, tuple(arrays))
 
     def shapes(self, rows: int, kv_heads: int, length: int) -> list[tuple[int, ...]]:
         """Of the queries, the keys and the values."""
@@ -169,7 +169,7 @@ class ExpertsJob:
             return "has fp8 only on Ada and later"
         return None
 
-    def trial(self, kernel: str) -> Trial:
+    def trial(self, kernel: str) -> KernelTrial:
         # A group of several tiles, an empty one, a single row, and rows after the last group.
         rows, sizes = 512, np.array([300, 0, 1, 131], np.int32)
         group_of_row = np.searchsorted(np.cumsum(sizes), np.arange(rows), side="right")
@@ -184,7 +184,7 @@ class ExpertsJob:
         arrays = random_arrays([(rows, self.inputs), (len(sizes), self.inputs, self.outputs)])
         tolerance = EIGHT_BIT_TOLERANCE if self.quantization else _TOLERANCE
         typed = tuple(x.astype(self.dtype) for x in arrays)
-        return Trial(grouped, by_every_matrix, typed, tolerance)
+        return KernelTrial(grouped, by_every_matrix, typed, tolerance)
 
 
 Job = AttentionJob | ExpertsJob

@@ -16,7 +16,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 
-from durax.kernels.masking import HIDDEN
+from durax.kernels.xla_attention import HIDDEN
 from durax.parallel.sharding import on_cpu
 
 _LOG2_E = math.log2(math.e)  # a GPU's native exponential has base 2

@@ -1,42 +1,155 @@
 """The decoder. Options are named for features; a family is a set of them in configs/models."""
 
 import dataclasses
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 
 from durax.config import ModelConfig
-from durax.data.batch import Batch
-from durax.model.context import Context, LayerCache, Statistics
-from durax.model.draws import HashRng
+from durax.data.batch import NO_LOSS, Batch
+from durax.model.attention import GroupedQueryAttention, LatentAttention
+from durax.model.blocks import Linear, Mlp, Norm, dropout, new_norm
+from durax.model.delta_net import DeltaNet
 from durax.model.embedding import Embedding, Head, logit_divisor
-from durax.model.execution import Execution
-from durax.model.layer import Layer, Replacements
+from durax.model.execution import Execution, LayerCache, LayerContext, Statistics
+from durax.model.experts import Experts
 from durax.model.layer_kinds import LayerKind, layer_groups, layer_kinds
-from durax.model.layers import dropout, new_norm
-from durax.model.multi_token import Predictor, depth_names, looking_ahead
+from durax.model.params import HashRng
 from durax.model.rope import rotation
 from durax.model.stack import Stacks, run_layers
+from durax.parallel.sharding import constrain
 
 Cache = dict[str, LayerCache]  # by group, with its layers stacked on axis 0
 
 
+class Replacements(NamedTuple):
+    """What makes the user's own modules, where they stand in for ours."""
+
+    attention: Callable[[HashRng], nnx.Module] | None = None
+    mlp: Callable[[HashRng], nnx.Module] | None = None
+
+
+class DecoderLayer(nnx.Module):
+    """A mixer, which moves information between tokens, and then an MLP."""
+
+    def __init__(
+        self, config: ModelConfig, kind: LayerKind, replacements: Replacements, rng: HashRng
+    ) -> None:
+        def norm_if(is_wanted: bool) -> Norm | None:
+            return new_norm(config, config.emb_dim) if is_wanted else None
+
+        self.dropout_rate = config.dropout_rate
+        self.attention_norm = norm_if(config.use_pre_norm)
+        self.attention = _new_mixer(config, kind, replacements, rng)
+        self.post_attention_norm = norm_if(config.use_post_attn_norm)
+        self.mlp_norm = norm_if(config.use_pre_norm)
+        self.mlp = _new_mlp(config, kind, replacements, rng)
+        self.post_mlp_norm = norm_if(config.use_post_ffw_norm)
+
+    def __call__(
+        self,
+        x: jax.Array,  # [batch, length, embed]
+        context: LayerContext,
+        kind: LayerKind,
+        number: jax.Array,
+        cache: LayerCache | None,
+    ) -> tuple[jax.Array, tuple[Statistics, LayerCache | None]]:
+        def branch(y: jax.Array, name: str, norm: Norm | None, salt: jax.Array) -> jax.Array:
+            y = _through(norm, checkpoint_name(constrain(y, "batch", "length"), name))
+            return dropout(y, self.dropout_rate, context.dropout_keys, salt)
+
+        x = constrain(x, "batch", "length")
+        y, cache = self.attention(_through(self.attention_norm, x), context, kind, cache)
+        x += branch(y, "out_proj", self.post_attention_norm, 2 * number + 1)
+        y, statistics = self.mlp(_through(self.mlp_norm, x), context, number)
+        x += branch(y, "mlpwo", self.post_mlp_norm, 2 * number + 2)
+
+        # The compiler drops this from programs that don't ask for it.
+        mean_square = jnp.square(jnp.float32(jax.lax.stop_gradient(x))).mean(-1)
+        residual_square = jnp.where(context.is_token, mean_square, 0).sum()
+        return x, (statistics | {"residual_square": residual_square}, cache)
+
+
+def _through(norm: Norm | None, x: jax.Array) -> jax.Array:
+    return x if norm is None else norm(x)
+
+
+def _new_mixer(
+    config: ModelConfig, kind: LayerKind, replacements: Replacements, rng: HashRng
+) -> Any:
+    """Each kind also has `empty_cache` for sampling, and `mixing_products` for counting FLOPs."""
+    if kind.has_delta_net:
+        return DeltaNet(config, rng)
+    if replacements.attention:
+        return replacements.attention(rng)
+    if config.attention_type == "mla":
+        return LatentAttention(config, rng)
+    return GroupedQueryAttention(config, rng)
+
+
+def _new_mlp(config: ModelConfig, kind: LayerKind, replacements: Replacements, rng: HashRng) -> Any:
+    if kind.has_experts:
+        return Experts(config, rng)
+    if replacements.mlp:
+        return replacements.mlp(rng)
+    return Mlp(config, config.dense_mlp_dim, rng)
+
+
+def depth_names(config: ModelConfig) -> list[str]:
+    return [f"depth_{depth}" for depth in range(1, config.mtp_num_layers + 1)]
+
+
+def looking_ahead(batch: Batch, depth: int) -> Batch:
+    """The batch as it is `depth` places on. Where that is past a document's end, it is padding."""
+    ahead = Batch(*(jnp.pad(array[:, depth:], [(0, 0), (0, depth)]) for array in batch))
+    is_same_document = ahead.segment_ids == batch.segment_ids
+    blank = Batch(inputs=0, targets=NO_LOSS, segment_ids=0, positions=0)
+    return jax.tree.map(lambda array, fill: jnp.where(is_same_document, array, fill), ahead, blank)
+
+
+class MultiTokenPredictor(nnx.Module):
+    """Multi-token prediction (DeepSeek-V3): a layer that looks one token further ahead.
+
+    At each place, the layer of depth k joins the state of the layer before it with the token k
+    places ahead, and predicts that token's target. It shares the decoder's embedding and head.
+    """
+
+    def __init__(self, config: ModelConfig, replacements: Replacements, rng: HashRng) -> None:
+        width, rotates = config.emb_dim, config.rope_type != "none"
+        self.kind = LayerKind("mtp", False, config.num_experts > 1, window=0, rotates=rotates)
+        self.embedding_norm, self.state_norm = new_norm(config, width), new_norm(config, width)
+        self.join = Linear(config, {"joined": 2 * width}, {"embed": width}, rng)
+        self.layer = DecoderLayer(config, self.kind, replacements, rng)
+        self.final_norm = new_norm(config, width)
+
+    def __call__(
+        self, state: jax.Array, embedded: jax.Array, context: LayerContext, number: jax.Array
+    ) -> tuple[jax.Array, Statistics]:
+        joined = jnp.concatenate([self.embedding_norm(embedded), self.state_norm(state)], axis=-1)
+        x = self.join(joined, context.execution)
+        x, (statistics, _) = self.layer(x, context, self.kind, number, None)
+        return self.final_norm(x), statistics
+
+
 class Decoder(nnx.Module):
-    def __init__(self, config: ModelConfig, replacements: Replacements, draws: HashRng) -> None:
+    def __init__(self, config: ModelConfig, replacements: Replacements, rng: HashRng) -> None:
         self.config = config
-        self.embedding = Embedding(config, draws)
-        # A group is one Layer whose parameters are stacked on axis 0, scanned or not.
-        kinds, seeds = layer_kinds(config), draws.seeds(config.num_layers)
+        self.embedding = Embedding(config, rng)
+        # A group is one DecoderLayer whose parameters are stacked on axis 0, scanned or not.
+        kinds, seeds = layer_kinds(config), rng.seeds(config.num_layers)
         for group, numbers in layer_groups(config).items():
             stack = _new_stack(config, kinds[numbers[0]], replacements, seeds[np.array(numbers)])
             setattr(self, group, stack)
         self.final_norm = new_norm(config, config.emb_dim)
-        self.head = None if config.logits_via_embedding else Head(config, draws)
-        predictors = {name: Predictor(config, replacements, draws) for name in depth_names(config)}
+        self.head = None if config.logits_via_embedding else Head(config, rng)
+        predictors = {
+            name: MultiTokenPredictor(config, replacements, rng) for name in depth_names(config)
+        }
         self.mtp = nnx.Dict(predictors) if predictors else None
 
     def new_context(
@@ -45,17 +158,17 @@ class Decoder(nnx.Module):
         batch: Batch,
         dropout_keys: jax.Array | None = None,
         cache_start: jax.Array | int | None = None,
-    ) -> Context:
+    ) -> LayerContext:
         config, (tokens, _, segment_ids, positions) = self.config, batch
         windows = {0, *(kind.window for kind in layer_kinds(config))}
         rotations = {}
         if config.rope_type != "none":
             rotations = {window: rotation(config, positions, window > 0) for window in windows}
         rows = tokens, positions, segment_ids, segment_ids != 0
-        return Context(execution, *rows, rotations, dropout_keys, cache_start)
+        return LayerContext(execution, *rows, rotations, dropout_keys, cache_start)
 
     def __call__(
-        self, context: Context, cache: Cache | None = None
+        self, context: LayerContext, cache: Cache | None = None
     ) -> tuple[jax.Array, Statistics, Cache]:
         """The last states, `[batch, length, embed]`; statistics by layer; the longer cache."""
         config, groups = self.config, layer_groups(self.config)
@@ -76,7 +189,7 @@ class Decoder(nnx.Module):
         return self.final_norm(x), _by_layer(statistics, groups), longer_cache
 
     def further_states(
-        self, state: jax.Array, context: Context, batch: Batch
+        self, state: jax.Array, context: LayerContext, batch: Batch
     ) -> Iterator[tuple[jax.Array, Batch, Statistics]]:
         """For each depth of multi-token prediction: its states, its targets, its statistics."""
         for depth, predictor in enumerate(self.predictors, 1):
@@ -96,7 +209,7 @@ class Decoder(nnx.Module):
         return state if divisor == 1 else state / divisor, head[...]
 
     @property
-    def predictors(self) -> list[Predictor]:
+    def predictors(self) -> list[MultiTokenPredictor]:
         return [self.mtp[name] for name in depth_names(self.config)] if self.mtp else []
 
     def empty_cache(self, rows: int, length: int, dtype: Any) -> Cache | None:
@@ -112,16 +225,16 @@ class Decoder(nnx.Module):
 
 def _new_stack(
     config: ModelConfig, kind: LayerKind, replacements: Replacements, seeds: jax.Array
-) -> Layer:
-    return jax.vmap(lambda seed: Layer(config, kind, replacements, HashRng(seed)))(seeds)
+) -> DecoderLayer:
+    return jax.vmap(lambda seed: DecoderLayer(config, kind, replacements, HashRng(seed)))(seeds)
 
 
-def _run_layer(kind: LayerKind, x: jax.Array, context: Context, own: Any) -> Any:
+def _run_layer(kind: LayerKind, x: jax.Array, context: LayerContext, own: Any) -> Any:
     layer, number, cache = own
     return layer(x, context, kind, number, cache)
 
 
-def _run_predictor(state: jax.Array, predictor: Predictor, *arguments: Any) -> Any:
+def _run_predictor(state: jax.Array, predictor: MultiTokenPredictor, *arguments: Any) -> Any:
     return predictor(state, *arguments)
 
 

@@ -1,4 +1,15 @@
-"""Gated DeltaNet, as in Qwen3-Next: in attention's place, a state whose size is fixed."""
+"""Gated DeltaNet, as in Qwen3-Next: in attention's place, a state whose size is fixed.
+
+It follows the gated delta rule (Yang et al., 2024).
+Each head has a state, a matrix that maps keys to values. For each token in turn:
+
+    state = exp(log_decay) * state
+    state += outer(key, strength * (value - key @ state))
+    output = query @ state
+
+Within a chunk the corrections depend on each other through one triangular system. So matrix
+products do all the work but a short loop over the chunks, and the cost is linear in the length.
+"""
 
 import functools
 from typing import Any
@@ -11,18 +22,17 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec
 
 from durax.config import ModelConfig
-from durax.model.context import Context, LayerCache
-from durax.model.delta_rule import gated_delta_rule
-from durax.model.draws import HashRng
+from durax.model.blocks import Linear, Norm, random_normal, vector
+from durax.model.execution import LayerCache, LayerContext
 from durax.model.layer_kinds import LayerKind
-from durax.model.layers import Layout, Linear, Norm, random_normal, vector
+from durax.model.params import HashRng, ParamLayout
 from durax.parallel.sharding import constrain, mesh_axes, on_each_shard, shard_count
 
 
 class DeltaNet(nnx.Module):
     """Each key head serves a few value heads. `heads` counts key heads, with those beside them."""
 
-    def __init__(self, config: ModelConfig, draws: HashRng) -> None:
+    def __init__(self, config: ModelConfig, rng: HashRng) -> None:
         self.config = config
         embed, heads = {"embed": config.emb_dim}, {"heads": config.gdn_num_key_heads}
         value_heads = config.gdn_num_value_heads
@@ -31,23 +41,23 @@ class DeltaNet(nnx.Module):
         self.widths = (*[config.gdn_key_head_dim] * 2, group * config.gdn_value_head_dim)
         parts = dict(zip(("query", "key", "value"), self.widths, strict=True), gate=self.widths[-1])
         fused = {**heads, "fused": sum(parts.values())}
-        self.qkv = Linear(config, embed, fused, draws, parts=parts)
+        self.qkv = Linear(config, embed, fused, rng, parts=parts)
         # For each value head: how strongly a token writes, and how long a step of time it takes.
         controls, parts = {**heads, "fused": 2 * group}, {"strength": group, "step": group}
-        self.controls = Linear(config, embed, controls, draws, parts=parts)
+        self.controls = Linear(config, embed, controls, rng, parts=parts)
         taps = {"channels": heads["heads"] * sum(self.widths), "taps": config.gdn_conv_kernel_dim}
-        layout = Layout(tuple(taps), "vector")
-        self.convolution = random_normal(draws, taps, config.gdn_conv_kernel_dim**-0.5, layout)
+        layout = ParamLayout(tuple(taps), "vector")
+        self.convolution = random_normal(rng, taps, config.gdn_conv_kernel_dim**-0.5, layout)
         # The heads begin with memories that last from one token to a thousand.
         each_head, steps = {"value_heads": value_heads}, np.geomspace(1e-3, 0.1, value_heads)
         self.log_decay_rate = vector(each_head, np.log(np.geomspace(1, 16, value_heads)))
         self.step_bias = vector(each_head, np.log(np.expm1(steps)))
         self.norm = Norm(config.gdn_value_head_dim, config.normalization_layer_epsilon)
         values = {"heads": value_heads, "head_dim": config.gdn_value_head_dim}
-        self.out = Linear(config, values, embed, draws, is_output=True)
+        self.out = Linear(config, values, embed, rng, is_output=True)
 
     def __call__(
-        self, x: jax.Array, context: Context, kind: LayerKind, cache: LayerCache | None
+        self, x: jax.Array, context: LayerContext, kind: LayerKind, cache: LayerCache | None
     ) -> tuple[jax.Array, LayerCache | None]:
         execution = context.execution
         projected = constrain(self.qkv(x, execution), "batch", "length", "heads")
@@ -136,3 +146,81 @@ def _convolve(inputs: jax.Array, taps: jax.Array, segment_ids: jax.Array) -> jax
 
 def _unit_length(x: jax.Array) -> jax.Array:
     return x * jax.lax.rsqrt(jnp.square(x).sum(-1, keepdims=True) + 1e-6)
+
+
+def gated_delta_rule(
+    query: jax.Array,  # [batch, heads, length, key_dim]
+    key: jax.Array,  # [batch, heads, length, key_dim]
+    value: jax.Array,  # [batch, heads, length, value_dim]
+    log_decay: jax.Array,  # [batch, heads, length]
+    strength: jax.Array,  # [batch, heads, length]
+    segment_ids: jax.Array,  # [batch, length]; each new document starts from a state of zeros
+    state: jax.Array,  # [batch, heads, key_dim, value_dim], before the first token
+    chunk_size: int,
+) -> tuple[jax.Array, jax.Array]:
+    """The outputs, `[batch, heads, length, value_dim]`, and the state after the last token."""
+    length = query.shape[2]
+    size = min(chunk_size, length)
+
+    def in_chunks(x: jax.Array, mode: str = "constant") -> jax.Array:
+        # Padding neither decays the state nor writes to it.
+        x = jnp.pad(x, [(0, 0), (0, 0), (0, -length % size)] + [(0, 0)] * (x.ndim - 3), mode)
+        return jnp.moveaxis(x.reshape(*x.shape[:2], -1, size, *x.shape[3:]), 2, 0)
+
+    query, key, value, log_decay, strength = map(
+        in_chunks, (query, key, value, log_decay, strength)
+    )
+    segments = in_chunks(segment_ids[:, None], "edge")  # [chunks, batch, 1, size]
+    segment_of_state = jnp.concatenate([segments[:1, ..., :1], segments[:-1, ..., -1:]])
+
+    # How much is left, at token i, of what token j wrote and of the state before the chunk.
+    sees = jnp.tril(segments[..., :, None] == segments[..., None, :])
+    decayed = jnp.where(sees, log_decay[..., None, :], 0).sum(-1)
+    left_of_token = jnp.exp(
+        jnp.where(sees, decayed[..., :, None] - decayed[..., None, :], -jnp.inf)
+    )
+    left_of_state = (jnp.exp(decayed) * (segments == segment_of_state))[..., None]
+
+    strong_key = strength[..., None] * key
+    solver = _unit_lower_inverse(jnp.tril(strong_key @ key.mT * left_of_token, -1))
+    chunks = (
+        solver @ (strength[..., None] * value),
+        solver @ (strong_key * left_of_state),
+        query * left_of_state,
+        query @ key.mT * left_of_token,
+        key * left_of_token[..., -1, :, None],
+        left_of_state[..., -1:, :],
+    )
+    state, outputs = jax.lax.scan(_through_chunk, state, chunks)
+    return jax.lax.collapse(jnp.moveaxis(outputs, 0, 2), 2, 4)[:, :, :length], state
+
+
+def _through_chunk(state: jax.Array, chunk: Any) -> tuple[jax.Array, jax.Array]:
+    solved_values, solved_keys, query, scores, lasting_keys, lasting_share = chunk
+    corrections = solved_values - solved_keys @ state
+    outputs = query @ state + scores @ corrections
+    return lasting_share * state + lasting_keys.mT @ corrections, outputs
+
+
+def _exact_product(*matrices: jax.Array) -> jax.Array:
+    return jnp.einsum("...ij,...jk,...kl->...il", *matrices, precision="highest")
+
+
+@jax.custom_jvp
+def _unit_lower_inverse(lower: jax.Array) -> jax.Array:
+    """The inverse of `identity + lower`, where `lower` is zero on and above the diagonal."""
+    index = jnp.arange(lower.shape[-1])
+
+    def join_blocks(level: jax.Array, inverse: jax.Array) -> jax.Array:
+        # From the inverses of blocks on the diagonal to those of blocks twice as large.
+        joins_two_blocks = (index[:, None] ^ index) >> level == 1
+        return inverse - _exact_product(inverse, jnp.where(joins_two_blocks, lower, 0), inverse)
+
+    identity = jnp.broadcast_to(jnp.eye(len(index), dtype=lower.dtype), lower.shape)
+    return jax.lax.fori_loop(0, (len(index) - 1).bit_length(), join_blocks, identity)
+
+
+@_unit_lower_inverse.defjvp
+def _inverse_and_tangent(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    inverse = _unit_lower_inverse(*primals)
+    return inverse, -_exact_product(inverse, *tangents, inverse)

@@ -8,9 +8,9 @@ from flax import nnx
 
 from durax.config import ModelConfig
 from durax.kernels.rows import take_rows
-from durax.model.draws import HashRng
+from durax.model.blocks import random_normal
 from durax.model.execution import Execution
-from durax.model.layers import Layout, random_normal
+from durax.model.params import HashRng, ParamLayout
 from durax.parallel.sharding import constrain, gathered, mesh_axes, on_each_shard, shard_count, spec
 
 
@@ -31,14 +31,14 @@ def logit_divisor(config: ModelConfig) -> float:
 
 
 class Embedding(nnx.Module):
-    def __init__(self, config: ModelConfig, draws: HashRng) -> None:
+    def __init__(self, config: ModelConfig, rng: HashRng) -> None:
         self.factor = embedding_factor(config)
         # A table that is also an unscaled head has to start small, or the first logits are huge.
         is_raw_head = config.logits_via_embedding and not config.normalize_embedding_logits
         deviation = _base_width(config) ** -0.5 if is_raw_head or config.scale_embeddings else 1.0
-        self.tokens = _table(config, "vocab", config.vocab_size, deviation, draws)
+        self.tokens = _table(config, "vocab", config.vocab_size, deviation, rng)
         rows = config.trainable_position_size
-        self.positions = _table(config, "positions", rows, deviation, draws) if rows > 0 else None
+        self.positions = _table(config, "positions", rows, deviation, rng) if rows > 0 else None
 
     def __call__(self, tokens: jax.Array, positions: jax.Array, execution: Execution) -> jax.Array:
         table = self.tokens[...]
@@ -50,8 +50,8 @@ class Embedding(nnx.Module):
 
 
 class Head(nnx.Module):
-    def __init__(self, config: ModelConfig, draws: HashRng) -> None:
-        self.kernel = _table(config, "vocab", config.vocab_size, _base_width(config) ** -0.5, draws)
+    def __init__(self, config: ModelConfig, rng: HashRng) -> None:
+        self.kernel = _table(config, "vocab", config.vocab_size, _base_width(config) ** -0.5, rng)
 
 
 def for_the_loss(hidden: jax.Array, head: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -66,11 +66,9 @@ def for_the_loss(hidden: jax.Array, head: jax.Array) -> tuple[jax.Array, jax.Arr
     return hidden, head if is_even else constrain(head)
 
 
-def _table(
-    config: ModelConfig, name: str, rows: int, deviation: float, draws: HashRng
-) -> nnx.Param:
+def _table(config: ModelConfig, name: str, rows: int, deviation: float, rng: HashRng) -> nnx.Param:
     axes = {name: rows, "embed": config.emb_dim}
-    return random_normal(draws, axes, deviation, Layout(tuple(axes), "embedding"))
+    return random_normal(rng, axes, deviation, ParamLayout(tuple(axes), "embedding"))
 
 
 def _splits_evenly(table: jax.Array) -> bool:

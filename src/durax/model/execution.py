@@ -1,4 +1,4 @@
-"""How the model runs on this hardware: what each `auto` in the config comes to."""
+"""How the model runs here: what each `auto` in the config comes to, and what layers are told."""
 
 import dataclasses
 import logging
@@ -6,17 +6,26 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from durax.config import Config
+from durax.config import Config, ExecutionConfig, ModelConfig
 from durax.kernels import choice
 from durax.kernels.jobs import AttentionJob, ExpertsJob
 from durax.model import remat
+from durax.model.layer_kinds import LayerKind
+from durax.model.rope import Rotation
 from durax.parallel import accelerators
 from durax.parallel.sharding import RULES
 
 logger = logging.getLogger(__name__)
+
+# What one layer keeps of the tokens so far, while sampling. Each array starts with the batch.
+LayerCache = tuple[jax.Array, ...]
+# Sums over a layer's tokens, by name.
+Statistics = dict[str, jax.Array]
+
 
 _LONE_CPU_OPTIONS = {
     # Each large operation already uses every core, so running several at once only costs memory.
@@ -37,7 +46,7 @@ class Execution:
     grouped_matmul: str
     quantization: str
     remat_policy: str
-    kept: remat.Kept
+    kept: remat.SavedActivations
     scan_layers: bool
     loss_chunk_tokens: int
     loss_vocab_tiles: int
@@ -57,7 +66,7 @@ class Execution:
         on_cpu = device.platform == "cpu"
         options = compiler_options(mesh)
         chooser = choice.Chooser(config, mesh, options)
-        dtype = arithmetic_type(config, mesh)
+        dtype = arithmetic_type(asked, mesh)
         attention_job = AttentionJob.of(config, mesh.shape, dtype)
         attention, grouped = chooser.attention(attention_job, earlier.get("attention")), ""
         if config.model.num_experts > 1:
@@ -66,7 +75,7 @@ class Execution:
             message = "quantization=%s is emulated on this device (%s), which is slower than none"
             logger.warning(message, asked.quantization, device.device_kind)
 
-        remat_policy = _remat_policy(config, mesh)
+        remat_policy = _remat_policy(config, mesh, dtype)
         execution = cls(
             platform=device.platform,
             dtype=dtype,
@@ -75,11 +84,11 @@ class Execution:
             grouped_matmul=grouped,
             quantization=asked.quantization,
             remat_policy=remat_policy,
-            kept=remat.Kept.under(remat_policy, asked),
+            kept=remat.SavedActivations.under(remat_policy, asked),
             scan_layers=_should_scan(config, mesh),
             # Each chunk adds to the head's whole gradient, so small chunks waste memory traffic.
             loss_chunk_tokens=512 if on_cpu else 4096,
-            loss_vocab_tiles=_vocab_tiles(config) if on_cpu and mesh.size == 1 else 1,
+            loss_vocab_tiles=_vocab_tiles(config.model) if on_cpu and mesh.size == 1 else 1,
             pipeline_microbatches=asked.num_pipeline_microbatches,
             layers_per_stage=asked.num_layers_per_pipeline_stage,
             compiler_options=options,
@@ -101,9 +110,9 @@ class Execution:
         return remat.with_remat(layer, self.kept, self.scan_layers)
 
 
-def arithmetic_type(config: Config, mesh: Mesh) -> Any:
+def arithmetic_type(config: ExecutionConfig, mesh: Mesh) -> Any:
     usual = "float32" if mesh.devices.flat[0].platform == "cpu" else "bfloat16"
-    return jnp.dtype(config.execution.dtype.replace("auto", usual))
+    return jnp.dtype(config.dtype.replace("auto", usual))
 
 
 def compiler_options(mesh: Mesh) -> dict[str, Any]:
@@ -118,7 +127,7 @@ def compiler_options(mesh: Mesh) -> dict[str, Any]:
     return {name: value for name, value in options.items() if name not in users_flags}
 
 
-def _remat_policy(config: Config, mesh: Mesh) -> str:
+def _remat_policy(config: Config, mesh: Mesh, dtype: Any) -> str:
     if config.execution.remat_policy != "auto":
         return config.execution.remat_policy
     device, memory = mesh.devices.flat[0], None
@@ -128,7 +137,7 @@ def _remat_policy(config: Config, mesh: Mesh) -> str:
         memory = min(choice.from_each_process(mesh, own))
     elif device.platform != "cpu":
         memory = accelerators.memory_bytes(device) or 0
-    return remat.cheapest_that_fits(config, mesh.shape, arithmetic_type(config, mesh), memory)
+    return remat.cheapest_that_fits(config, mesh.shape, dtype, memory)
 
 
 def _should_scan(config: Config, mesh: Mesh) -> bool:
@@ -141,6 +150,24 @@ def _should_scan(config: Config, mesh: Mesh) -> bool:
     return config.model.num_layers > most_unrolled
 
 
-def _vocab_tiles(config: Config) -> int:
+def _vocab_tiles(model: ModelConfig) -> int:
     # Tiles of 4,096 fit a CPU's cache, but each adds to the time that compiling takes.
-    return min(-(-config.model.vocab_size // 4096), 32)
+    return min(-(-model.vocab_size // 4096), 32)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class LayerContext:
+    """What every layer knows about the rows, and about how to run."""
+
+    execution: Execution = dataclasses.field(metadata={"static": True})
+    tokens: jax.Array  # [batch, length], like the next three
+    positions: jax.Array
+    segment_ids: jax.Array
+    is_token: jax.Array  # false where a place should not count in statistics
+    rotations: dict[int, Rotation]  # by window
+    dropout_keys: jax.Array | None = None  # [batch]
+    cache_start: jax.Array | int | None = None  # the tokens that a cache already holds
+
+    def rotation(self, kind: LayerKind) -> Rotation | None:
+        return self.rotations[kind.window] if kind.rotates else None

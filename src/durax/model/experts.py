@@ -1,6 +1,7 @@
-"""A mixture of experts that drops no token."""
+"""A mixture of experts that drops no token: routing, balancing and expert parallelism."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,14 +12,21 @@ from jax.ad_checkpoint import checkpoint_name
 from durax.config import ModelConfig
 from durax.kernels.grouped_matmul import grouped_matmul
 from durax.kernels.matmul import matmul
-from durax.model.context import Context, Statistics
-from durax.model.draws import HashRng
-from durax.model.execution import Execution
-from durax.model.expert_parallel import visit_split_experts
-from durax.model.layers import Layout, Linear, activate, mlp_parts
-from durax.model.mlp import Mlp
-from durax.model.routing import Routes, route
+from durax.kernels.rows import add_rows, take_rows
+from durax.model.blocks import Linear, Mlp, activate, mlp_parts
+from durax.model.execution import Execution, LayerContext, Statistics
+from durax.model.params import HashRng, ParamLayout, hashed
 from durax.parallel.sharding import constrain, gathered, mesh_axes, on_each_shard, spec, spec_in_use
+
+# A round of expert parallelism has this much room over an even load, so one is usually enough.
+_HEADROOM = 1.25
+
+
+class Routes(NamedTuple):
+    choices: jax.Array  # [batch, length, choice]: numbers of experts
+    weights: jax.Array  # [batch, length, choice]
+    # The balancing loss, and each expert's load.
+    statistics: Statistics
 
 
 class _Matrices(NamedTuple):
@@ -28,34 +36,34 @@ class _Matrices(NamedTuple):
 
 
 class Experts(nnx.Module):
-    def __init__(self, config: ModelConfig, draws: HashRng) -> None:
+    def __init__(self, config: ModelConfig, rng: HashRng) -> None:
         self.config, bias = config, config.mlp_bias
         embed, choices = {"embed": config.emb_dim}, {"choices": config.num_experts}
-        self.router = Linear(config, embed, choices, draws, bias)
+        self.router = Linear(config, embed, choices, rng, bias)
         self.routing_bias = (
-            nnx.Param(jnp.zeros(config.num_experts), role=Layout(("choices",), "buffer"))
+            nnx.Param(jnp.zeros(config.num_experts), role=ParamLayout(("choices",), "buffer"))
             if config.routed_bias
             else None
         )
         experts, width = {"experts": config.num_experts}, {"expert_embed": config.emb_dim}
         mlp, count = {"mlp": config.mlp_dim}, len(config.mlp_activations)
         fused = {"fused": count, **mlp}
-        self.up = Linear(config, width, fused, draws, bias, mlp_parts(config), copies=experts)
-        self.down = Linear(config, mlp, width, draws, bias, copies=experts, is_output=True)
+        self.up = Linear(config, width, fused, rng, bias, mlp_parts(config), copies=experts)
+        self.down = Linear(config, mlp, width, rng, bias, copies=experts, is_output=True)
         # Several shared experts compute what one wider MLP does.
-        self.shared = Mlp(config, config.shared_mlp_dim, draws) if config.shared_experts else None
+        self.shared = Mlp(config, config.shared_mlp_dim, rng) if config.shared_experts else None
         self.shared_gate = (
-            Linear(config, embed, {"gate": 1}, draws) if config.shared_expert_gate else None
+            Linear(config, embed, {"gate": 1}, rng) if config.shared_expert_gate else None
         )
 
     def __call__(
-        self, x: jax.Array, context: Context, layer: jax.Array
+        self, x: jax.Array, context: LayerContext, layer: jax.Array
     ) -> tuple[jax.Array, Statistics]:
         # A small error in the logits picks another expert, so they stay in float32.
         logits = self.router(x.astype(jnp.float32), context.execution, quantize=False)
         logits = constrain(logits, "batch", "length")
         bias = None if self.routing_bias is None else self.routing_bias[...]
-        routes = route(self.config, logits, bias, context, layer)
+        routes = _route(self.config, logits, bias, context, layer)
         y = self._routed(x, routes, context.execution)
         if self.shared:
             shared, _ = self.shared(x, context, layer)
@@ -80,7 +88,7 @@ class Experts(nnx.Module):
         def visit(matrices: _Matrices, x: jax.Array, choices: Any, weights: Any) -> jax.Array:
             matrices = jax.tree.map(lambda matrix: matrix.astype(x.dtype), matrices)
             if expert_axes:
-                y = visit_split_experts(run_experts, matrices, x, choices, weights, expert_axes)
+                y = _visit_split_experts(run_experts, matrices, x, choices, weights, expert_axes)
             else:
                 y = _visit_all_experts(run_experts, matrices, x, choices, weights)
             return jax.lax.psum(y, mlp_axes)
@@ -93,6 +101,69 @@ class Experts(nnx.Module):
             shares = (chosen * weights[..., None]).sum(2)
             y += matmul(shares, self.down.bias[...], 1, grad_dtype=execution.grad_dtype)
         return y
+
+
+def _route(
+    config: ModelConfig,
+    logits: jax.Array,  # [batch, length, experts]
+    bias: jax.Array | None,  # [experts]
+    context: LayerContext,
+    layer: jax.Array,
+) -> Routes:
+    if config.routed_score_func == "sigmoid":
+        scores = jax.nn.sigmoid(logits)
+        probabilities = scores / _total(scores)
+    else:
+        scores = probabilities = jax.nn.softmax(logits)
+
+    # The bias steers the choice alone. The weights come from the scores without it.
+    appeal = scores if bias is None else scores + bias
+    if config.use_random_routing:
+        places = context.tokens[..., None], context.positions[..., None]
+        appeal = jnp.float32(hashed(layer, *places, jnp.arange(config.num_experts)))
+    if config.n_routing_groups > 1:
+        appeal = _within_best_groups(config, appeal)
+    _, choices = jax.lax.top_k(appeal, config.num_experts_per_tok)
+
+    chosen = jax.nn.one_hot(choices, config.num_experts)  # [batch, length, choice, expert]
+    weights = (chosen * scores[:, :, None]).sum(-1)
+    if config.normalize_expert_weights:
+        # One weight over itself is 1 whatever the router says. With a constant divisor it still
+        # is, but the router gets the gradient of the weight's logarithm.
+        is_straight_through = config.num_experts_per_tok == 1 and config.straight_through_router
+        total = _total(weights)
+        weights /= jax.lax.stop_gradient(total) if is_straight_through else total
+    statistics = _balance(chosen.sum(2), probabilities, context.is_token[..., None])
+    return Routes(choices, weights * config.routed_scaling_factor, statistics)
+
+
+def _total(x: jax.Array) -> jax.Array:
+    # Sigmoids can all be 0. The gradient squares this floor, which float32 must still hold.
+    return jnp.maximum(x.sum(-1, keepdims=True), 1e-18)
+
+
+def _within_best_groups(config: ModelConfig, appeal: jax.Array) -> jax.Array:
+    """A group counts as its best softmax score (DeepSeek-V2), or its two best sigmoids (V3)."""
+    grouped = appeal.reshape(*appeal.shape[:-1], config.n_routing_groups, -1)
+    counted = min(2 if config.routed_score_func == "sigmoid" else 1, grouped.shape[-1])
+    group_appeal = jax.lax.top_k(grouped, counted)[0].sum(-1)
+    _, best = jax.lax.top_k(group_appeal, config.topk_routing_group)
+    is_open = (best[..., None] == jnp.arange(config.n_routing_groups)).any(-2)
+    return jnp.where(is_open[..., None], grouped, -jnp.inf).reshape(appeal.shape)
+
+
+def _balance(visits: jax.Array, probabilities: jax.Array, is_token: jax.Array) -> Statistics:
+    # Balance is judged within each row, so that accumulation and the mesh don't change it.
+    # It is 1 a token when the load is even.
+    load = (visits * is_token).sum(1)
+    share = load / jnp.maximum(load.sum(-1, keepdims=True), 1)
+    balance = load.shape[-1] * (share[:, None] * probabilities * is_token).sum()
+    return {"balance": balance, "load": load.sum(0)}
+
+
+def rebalanced(bias: jax.Array, load: jax.Array, rate: float) -> jax.Array:
+    """Wang et al. (2024): raise the bias of each expert under an even load, and lower the rest."""
+    return bias + rate * jnp.sign(load.mean(-1, keepdims=True) - load)
 
 
 def _run_experts(
@@ -144,3 +215,64 @@ def _permute_back(orders: tuple[jax.Array, jax.Array], d_rows: jax.Array) -> Any
 
 
 _permute.defvjp(lambda rows, *orders: (_permute(rows, *orders), orders), _permute_back)
+
+
+def _visit_split_experts(
+    run_experts: Callable[..., jax.Array],  # (matrices, sorted rows, group sizes, row weights)
+    matrices: Any,  # arrays of [experts here, ...]
+    x: jax.Array,  # [batch, length, embed]
+    choices: jax.Array,  # [batch, length, choice]
+    weights: jax.Array,  # [batch, length, choice]
+    axes: tuple[str, ...],
+) -> jax.Array:  # [batch, length, embed]
+    """Expert parallelism, inside a `shard_map` whose `axes` split both the batch and the experts.
+
+    Every device sees its group's tokens, and serves those that chose its own experts. All of them
+    may have, and none may be dropped, so it serves them in as many rounds of a fixed size as that
+    takes. Memory is then that of one round, and time follows the tokens that really came.
+    """
+    tile = min(1024, 1 << (choices.size.bit_length() - 1))
+    round_size = -(-int(_HEADROOM * choices.size) // tile) * tile
+    x, choices, weights = jax.lax.all_gather((x, choices, weights), axes, tiled=True)
+    # Numbered from this device's first expert, its own visits sort before all others.
+    here = len(jax.tree.leaves(matrices)[0])
+    first_expert, experts = jax.lax.axis_index(axes) * here, jax.lax.axis_size(axes) * here
+    chosen = (choices.ravel() - first_expert) % experts
+    order = jnp.pad(jnp.argsort(chosen), (0, -len(chosen) % round_size)).reshape(-1, round_size)
+    ends = (chosen[:, None] <= jnp.arange(here)).sum(0)
+
+    def serve(index: jax.Array, routes: Any, arrays: Any) -> jax.Array:
+        (order, ends), (tokens, weights, matrices) = routes, arrays
+        sizes = jnp.diff(jnp.clip(ends - index * round_size, 0, round_size), prepend=0)
+        visitors = order[index] // choices.shape[-1]
+        outputs = run_experts(matrices, take_rows(tokens, visitors), sizes, weights[order[index]])
+        return add_rows(outputs, visitors, len(tokens))
+
+    arrays = jax.lax.collapse(x, 0, 2), weights.ravel(), matrices
+    y = _sum_of_rounds(serve, -(-ends[-1] // round_size), (order, ends), arrays)
+    return jax.lax.psum_scatter(y.reshape(x.shape), axes, tiled=True)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _sum_of_rounds(serve: Callable[..., Any], count: jax.Array, routes: Any, arrays: Any) -> Any:
+    """A sum whose length only the data knows, which JAX can't differentiate by itself."""
+    return _sum(lambda index: serve(index, routes, arrays), count)
+
+
+def _backward(serve: Callable[..., Any], saved: Any, d_sum: jax.Array) -> tuple[None, None, Any]:
+    count, routes, arrays = saved
+
+    def gradients(index: jax.Array) -> Any:
+        return jax.vjp(functools.partial(serve, index, routes), arrays)[1](d_sum)[0]
+
+    return None, None, _sum(gradients, count)
+
+
+_sum_of_rounds.defvjp(lambda serve, *saved: (_sum_of_rounds(serve, *saved), saved), _backward)
+
+
+def _sum(term: Callable[[Any], Any], count: jax.Array) -> Any:
+    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(term, count))
+    return jax.lax.fori_loop(
+        0, count, lambda index, total: jax.tree.map(jnp.add, total, term(index)), zeros
+    )

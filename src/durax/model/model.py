@@ -13,21 +13,17 @@ from jax.sharding import Mesh
 
 from durax.config import Config
 from durax.data.batch import Batch, has_loss
-from durax.kernels.loss import LossOptions, cross_entropy
-from durax.kernels.masking import soft_capped
-from durax.model.decoder import Cache, Decoder
-from durax.model.draws import HashRng
+from durax.kernels.loss import LossOptions, cross_entropy, target_scores
+from durax.kernels.xla_attention import soft_capped
+from durax.model.decoder import Cache, Decoder, depth_names
 from durax.model.embedding import for_the_loss
 from durax.model.execution import Execution
-from durax.model.flops import flops_of, parameters_of
+from durax.model.experts import rebalanced
 from durax.model.layer_kinds import layer_groups, layer_kinds
-from durax.model.multi_token import depth_names
-from durax.model.replacements import load_replacements
-from durax.model.routing import rebalanced
-from durax.model.scores import target_scores
+from durax.model.params import HashRng, Params, by_name
+from durax.model.user_modules import load_replacements
 from durax.parallel.sharding import shardings_of, stored_array
 
-Params = dict[str, Any]
 Sums = dict[str, jax.Array]
 
 
@@ -43,7 +39,7 @@ class Model:
         self._graph, state = nnx.split(self._outline)
         self._paths = nnx.to_flat_state(state).paths
         self.layouts = _as_dicts(state, lambda param: param.role)
-        self.parameter_count = parameters_of(self._outline)
+        self.parameter_count = sum(array.size for array in jax.tree.leaves(self._outline))
         self._groups = layer_groups(self.config)
         kinds = layer_kinds(self.config) + [each.kind for each in self._outline.predictors]
         # The rows of `expert_load`. Layers of multi-token prediction count on from the last.
@@ -57,7 +53,20 @@ class Model:
         self.template = jax.tree.map(stored, _as_dicts(state), self.layouts)
 
     def flops_per_token(self, length: int) -> float:
-        return flops_of(self._outline, length)
+        """Products forward and backward, without recomputation. Causal attention counts half."""
+        config, decoder = self.config, self._outline
+        products: float = (1 + config.mtp_num_layers) * config.vocab_size * config.emb_dim
+        for name, layout in by_name(self.layouts).items():
+            size = by_name(self.template)[name].size
+            if layout.kind == "matrix" and "experts" in layout.axes:
+                products += size // config.num_experts * config.num_experts_per_tok
+            elif layout.kind == "matrix":
+                products += size
+        layers = [(getattr(decoder, kind.group), kind) for kind in layer_kinds(config)]
+        layers += [(predictor.layer, predictor.kind) for predictor in decoder.predictors]
+        products += sum(layer.attention.mixing_products(length, kind) for layer, kind in layers)
+        # A multiplication and an addition, once forward and twice backward.
+        return 6.0 * products
 
     def layer_indices(self, path: Any) -> Sequence[int] | None:
         """The layers on axis 0 of the parameter at a key path or at `a/b`; None if not stacked."""

@@ -22,18 +22,17 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, PartitionSpec
 
 from durax.config import Config
-from durax.model.context import Context
-from durax.model.execution import Execution
+from durax.model.execution import Execution, LayerContext
 from durax.model.layer_kinds import LayerKind, pattern_period
 from durax.parallel.sharding import RULES, constrain, mesh_axes, on_each_shard, shard_count, spec
 
 _AXIS = "pipeline"
 
 # Runs one period of layers: `(x, context, layers) -> (x, sums)`.
-Block = Callable[[jax.Array, Context, Any], tuple[jax.Array, Any]]
+Block = Callable[[jax.Array, LayerContext, Any], tuple[jax.Array, Any]]
 
 
-class Schedule(NamedTuple):
+class PipelineSchedule(NamedTuple):
     stages: int
     microbatches: int
     blocks: int  # whole periods of the pattern of layers
@@ -42,7 +41,7 @@ class Schedule(NamedTuple):
     @classmethod
     def of(
         cls, stages: int, microbatches: int, layers_per_stage: int, blocks: int, period: int
-    ) -> "Schedule":
+    ) -> "PipelineSchedule":
         blocks_per_turn = min(math.ceil(layers_per_stage / period), math.ceil(blocks / stages))
         return cls(stages, max(microbatches, stages), blocks, blocks_per_turn)
 
@@ -68,10 +67,10 @@ def idle_share(config: Config, mesh: Mesh) -> float:
     if mesh.shape[_AXIS] == 1 or not blocks:
         return 0.0
     sizes = asked.num_pipeline_microbatches, asked.num_layers_per_pipeline_stage
-    return Schedule.of(mesh.shape[_AXIS], *sizes, blocks, period).idle_share
+    return PipelineSchedule.of(mesh.shape[_AXIS], *sizes, blocks, period).idle_share
 
 
-def applies(kinds: Sequence[LayerKind], context: Context) -> bool:
+def applies(kinds: Sequence[LayerKind], context: LayerContext) -> bool:
     """Leading dense layers are too few for it, and sampling has too few rows and a cache."""
     is_sampling = context.cache_start is not None
     if _AXIS not in mesh_axes("batch") or kinds[0].group.startswith("dense_") or is_sampling:
@@ -82,14 +81,14 @@ def applies(kinds: Sequence[LayerKind], context: Context) -> bool:
 
 
 def run_pipeline(
-    block: Block, period: int, context: Context, x: jax.Array, stacked: Any
+    block: Block, period: int, context: LayerContext, x: jax.Array, stacked: Any
 ) -> tuple[jax.Array, Any]:
     """Like `jax.lax.scan` of `block` over `stacked`. Each block has `period` layers."""
     execution = context.execution
     blocks = len(jax.tree.leaves(stacked)[0])
     stages = jax.sharding.get_abstract_mesh().shape[_AXIS]
     sizes = execution.pipeline_microbatches, execution.layers_per_stage
-    schedule = Schedule.of(stages, *sizes, blocks, period)
+    schedule = PipelineSchedule.of(stages, *sizes, blocks, period)
     split = PartitionSpec(_AXIS)
     x, sums = jax.shard_map(
         functools.partial(_run_stage, block, schedule),
@@ -109,10 +108,10 @@ def run_pipeline(
 
 def _run_stage(
     block: Block,
-    schedule: Schedule,
+    schedule: PipelineSchedule,
     stage: jax.Array,  # [1]
     x: jax.Array,  # [this stage's share of the microbatches, rows, length, embed]
-    context: Context,  # of arrays [microbatches, rows, ...]
+    context: LayerContext,  # of arrays [microbatches, rows, ...]
     layers: Any,  # [this stage's blocks, ...]
 ) -> tuple[jax.Array, Any]:
     """One stage's whole schedule. Gives its share of the finished rows, and its blocks' sums."""
@@ -192,7 +191,7 @@ def _shards_before_the_stages() -> int:
     return math.prod(mesh.shape[axis] for axis in earlier)
 
 
-def _to_microbatches(schedule: Schedule, array: jax.Array) -> jax.Array:
+def _to_microbatches(schedule: PipelineSchedule, array: jax.Array) -> jax.Array:
     """`[rows, ...]` to `[microbatches, rows of one, ...]`. Every row stays on its device."""
     stages, before = schedule.stages, _shards_before_the_stages()
     after = shard_count("batch") // (before * stages)
@@ -203,7 +202,7 @@ def _to_microbatches(schedule: Schedule, array: jax.Array) -> jax.Array:
     return grid.reshape(schedule.microbatches, -1, *array.shape[1:])
 
 
-def _from_microbatches(schedule: Schedule, array: jax.Array) -> jax.Array:
+def _from_microbatches(schedule: PipelineSchedule, array: jax.Array) -> jax.Array:
     stages, before = schedule.stages, _shards_before_the_stages()
     after = shard_count("batch") // (before * stages)
     grid = array.reshape(
@@ -212,7 +211,7 @@ def _from_microbatches(schedule: Schedule, array: jax.Array) -> jax.Array:
     return jnp.moveaxis(grid, (0, 1), (1, 3)).reshape(-1, *array.shape[2:])
 
 
-def _to_stages(schedule: Schedule, layers: jax.Array) -> jax.Array:
+def _to_stages(schedule: PipelineSchedule, layers: jax.Array) -> jax.Array:
     """Reorder the blocks so that those of each stage are side by side."""
     stages, _, blocks, blocks_per_turn = schedule
     missing = schedule.rounds * stages * blocks_per_turn - blocks
@@ -222,7 +221,7 @@ def _to_stages(schedule: Schedule, layers: jax.Array) -> jax.Array:
     return grid.swapaxes(0, 1).reshape(layers.shape)
 
 
-def _from_stages(schedule: Schedule, sums: jax.Array) -> jax.Array:
+def _from_stages(schedule: PipelineSchedule, sums: jax.Array) -> jax.Array:
     stages, _, blocks, blocks_per_turn = schedule
     grid = sums.reshape(stages, schedule.rounds, blocks_per_turn, *sums.shape[1:])
     return grid.swapaxes(0, 1).reshape(sums.shape)[:blocks]

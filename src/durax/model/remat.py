@@ -45,12 +45,12 @@ _USABLE_SHARE = 0.85
 _MOMENTS = {"adamw": 2, "muon": 2, "sgd": 1, "adafactor": 0}
 
 
-class Kept(NamedTuple):
+class SavedActivations(NamedTuple):
     on_device: tuple[str, ...] = ()
     on_host: tuple[str, ...] = ()
 
     @classmethod
-    def under(cls, policy: str, asked: ExecutionConfig) -> "Kept":
+    def under(cls, policy: str, asked: ExecutionConfig) -> "SavedActivations":
         if policy != "custom":
             return cls(SAVED_ACTIVATIONS.get(policy, ()), _OFFLOADED_ACTIVATIONS.get(policy, ()))
         on_device = {_WHOLE.get(key, key) for key in asked.activations("device")}
@@ -59,7 +59,9 @@ class Kept(NamedTuple):
         return cls(tuple(sorted(on_device - {_LAYER_INPUT})), tuple(sorted(on_host)))
 
 
-def with_remat(layer: Callable[..., Any], kept: Kept, is_scanned: bool) -> Callable[..., Any]:
+def with_remat(
+    layer: Callable[..., Any], kept: SavedActivations, is_scanned: bool
+) -> Callable[..., Any]:
     """`layer` takes the residual stream as its first argument."""
 
     def named(x: Any, *others: Any) -> Any:

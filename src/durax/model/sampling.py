@@ -11,7 +11,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 from durax.config import Config, SamplingConfig
 from durax.errors import DuraxError
 from durax.model.decoder import Cache
-from durax.model.model import Model, Params
+from durax.model.model import Model
+from durax.model.params import Params
 from durax.model.user_model import AnyModel
 from durax.parallel.sharding import shard_count
 

@@ -9,24 +9,28 @@ import jax
 import jax.numpy as jnp
 
 from durax.model import pipeline
-from durax.model.context import Context
+from durax.model.execution import LayerContext
 from durax.model.layer_kinds import LayerKind, period
 
 # By group: arrays whose axis 0 counts that group's layers.
 Stacks = dict[str, Any]
 # (kind, x, context, the layer's slice of its stack) -> (x, outputs)
-LayerFunction = Callable[[LayerKind, jax.Array, Context, Any], tuple[jax.Array, Any]]
+LayerFunction = Callable[[LayerKind, jax.Array, LayerContext, Any], tuple[jax.Array, Any]]
 
 
 def run_layers(
-    layer: LayerFunction, kinds: Sequence[LayerKind], x: jax.Array, context: Context, stacks: Stacks
+    layer: LayerFunction,
+    kinds: Sequence[LayerKind],
+    x: jax.Array,
+    context: LayerContext,
+    stacks: Stacks,
 ) -> tuple[jax.Array, Stacks]:
     """Like `jax.lax.scan` over the stacks, but each layer knows its kind at compile time."""
     execution = context.execution
     # With jit, layers of one kind are traced and differentiated once.
     of_kind = {k: jax.jit(execution.with_remat(functools.partial(layer, k))) for k in set(kinds)}
 
-    def traced_once(kind: LayerKind, x: jax.Array, context: Context, own: Any) -> Any:
+    def traced_once(kind: LayerKind, x: jax.Array, context: LayerContext, own: Any) -> Any:
         return of_kind[kind](x, context, own)
 
     if pipeline.applies(kinds, context):
@@ -39,7 +43,11 @@ def run_layers(
 
 
 def _unrolled(
-    layer: LayerFunction, kinds: Sequence[LayerKind], x: jax.Array, context: Context, stacks: Stacks
+    layer: LayerFunction,
+    kinds: Sequence[LayerKind],
+    x: jax.Array,
+    context: LayerContext,
+    stacks: Stacks,
 ) -> tuple[jax.Array, Stacks]:
     waiting = {group: iter(_unstacked(stack)) for group, stack in stacks.items()}
     outputs = collections.defaultdict(list)
@@ -50,7 +58,11 @@ def _unrolled(
 
 
 def _scanned(
-    layer: LayerFunction, kinds: Sequence[LayerKind], x: jax.Array, context: Context, stacks: Stacks
+    layer: LayerFunction,
+    kinds: Sequence[LayerKind],
+    x: jax.Array,
+    context: LayerContext,
+    stacks: Stacks,
 ) -> tuple[jax.Array, Stacks]:
     pattern = kinds[: period(kinds)]
     if len(pattern) == 1:  # the reshape below would copy every weight
@@ -71,7 +83,7 @@ def _in_periods(
     layer: LayerFunction,
     kinds: Sequence[LayerKind],
     x: jax.Array,
-    context: Context,
+    context: LayerContext,
     stacks: Stacks,
 ) -> tuple[jax.Array, Stacks]:
     """The loop takes a whole period of the kinds at a time. Layers left over follow it."""

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx, traverse_util
+from flax import nnx
 from jax.sharding import Mesh
 
 from durax import plugins
@@ -16,9 +16,9 @@ from durax.config import Config
 from durax.data.batch import Batch, has_loss
 from durax.errors import ConfigError, DuraxError
 from durax.model.execution import Execution
-from durax.model.flax_layers import sum_gradients_in_float32
-from durax.model.model import Model, Params
-from durax.model.user_layouts import assign_layouts, building
+from durax.model.model import Model
+from durax.model.params import Params, by_name, nested
+from durax.model.user_modules import build_module
 from durax.parallel.mesh import batch_shape
 from durax.parallel.sharding import constrain, shardings_of, stored_array
 
@@ -60,17 +60,11 @@ class UserModel:
         self._check_logits()
 
     def _build(self, seed: Any) -> nnx.Module:
-        with building():
-            module = self._factory(self._whole_config, nnx.Rngs(jax.random.key(seed)))
-        if not isinstance(module, nnx.Module):
-            raise TypeError(f"it gave a {type(module).__name__}")
-        assign_layouts(module, self.config.vocab_size)
-        sum_gradients_in_float32(module, self._whole_config.execution)
-        return module
+        return build_module(self._whole_config, self._factory, seed, self.config.vocab_size)
 
     def _study(self) -> Params:
         module = self._build(0)
-        self.layouts = _nested({name: v.role for name, v in _variables(module).items()})
+        self.layouts = nested({name: v.role for name, v in _variables(module).items()})
         return self._arrays(module)
 
     def _arrays(self, module: nnx.Module) -> Params:
@@ -81,7 +75,7 @@ class UserModel:
             # A checkpoint takes no infinity, and a mask works as well with the largest number.
             return jnp.nan_to_num(array)
 
-        return _nested({name: stored(variable) for name, variable in _variables(module).items()})
+        return nested({name: stored(variable) for name, variable in _variables(module).items()})
 
     def _check_logits(self) -> None:
         config, (_, rows, length) = self._whole_config, batch_shape(self._whole_config, self.mesh)
@@ -128,7 +122,7 @@ class UserModel:
         """The module's result, in training if there is a key, and the buffers that it wrote."""
         # Built in the program, so that its bare arrays are too. Its random weights compile away.
         module = self._build(np.uint32(self._whole_config.run.init_weights_seed))
-        given, variables = traverse_util.flatten_dict(params, sep="/"), _variables(module)
+        given, variables = by_name(params), _variables(module)
         for name, variable in variables.items():
             variable.set_value(given[name])
         if key is None:
@@ -138,7 +132,7 @@ class UserModel:
             _reseed(module, key)
         logits = module(batch.inputs, batch.positions, batch.segment_ids)
         buffers = {n: v.get_value() for n, v in variables.items() if v.role.kind == "buffer"}
-        return logits, _nested({n: value for n, value in buffers.items() if value is not given[n]})
+        return logits, nested({n: value for n, value in buffers.items() if value is not given[n]})
 
     def _logits(self, params: Params, batch: Batch, key: Any = None) -> tuple[jax.Array, Params]:
         logits, written = self._call(params, batch, key)
@@ -170,10 +164,10 @@ class UserModel:
 
     def update_buffers(self, params: Params, sums: dict[str, Any]) -> Params:
         """Each buffer that the module writes, such as BatchNorm's: its mean over microbatches."""
-        named = traverse_util.flatten_dict(params)
-        for path, total in traverse_util.flatten_dict(sums.get("written", {})).items():
-            named[path] = (total / sums["calls"]).astype(named[path].dtype)
-        return traverse_util.unflatten_dict(named)
+        named = by_name(params)
+        for name, total in by_name(sums.get("written", {})).items():
+            named[name] = (total / sums["calls"]).astype(named[name].dtype)
+        return nested(named)
 
     def token_scores(self, params: Params, batch: Batch) -> tuple[jax.Array, jax.Array]:
         """Each target's log-probability and whether it is the likeliest; 0 where it has no loss."""
@@ -225,10 +219,6 @@ def _reseed(module: nnx.Module, key: jax.Array) -> None:
     streams = [node for _, node in nnx.iter_graph(module) if isinstance(node, nnx.RngKey)]
     for number, stream in enumerate(streams):
         stream.set_value(jax.random.split(jax.random.fold_in(key, number), stream.shape))
-
-
-def _nested(by_name: dict[str, Any]) -> Params:
-    return traverse_util.unflatten_dict(by_name, sep="/")
 
 
 def _at_targets(scores: jax.Array, batch: Batch) -> jax.Array:

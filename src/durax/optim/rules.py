@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -9,9 +10,14 @@ import jax.numpy as jnp
 
 from durax.config import OptimizerConfig
 from durax.kernels.platforms import fast_product_type
-from durax.model.layers import Layout
+from durax.model.params import ParamLayout
+from durax.parallel.sharding import ANY
 
 Slots = dict[str, jax.Array]
+
+
+# The axes that are taken to grow in proportion to the width.
+_WIDE = {"embed", "expert_embed", "mlp", "heads", "joined", ANY}
 
 
 class Slot(NamedTuple):
@@ -24,12 +30,12 @@ class Slot(NamedTuple):
 class Update(NamedTuple):
     param: jax.Array
     gradient: jax.Array
-    layout: Layout
+    layout: ParamLayout
     number: jax.Array  # 1 for the first update
 
 
-class Rule(Protocol):
-    def slots(self, layout: Layout) -> dict[str, Slot]: ...
+class UpdateRule(Protocol):
+    def slots(self, layout: ParamLayout) -> dict[str, Slot]: ...
 
     def advance(self, slots: Slots, update: Update) -> Slots:
         """The slots after they have seen this gradient."""
@@ -46,7 +52,7 @@ def _blend(old: jax.Array, new: jax.Array, decay: Any) -> jax.Array:
 class Adam:
     config: OptimizerConfig
 
-    def slots(self, layout: Layout) -> dict[str, Slot]:
+    def slots(self, layout: ParamLayout) -> dict[str, Slot]:
         return {"mu": Slot(is_first_moment=True), "nu": Slot()}
 
     def advance(self, slots: Slots, update: Update) -> Slots:
@@ -66,7 +72,7 @@ class Adam:
 class Sgd:
     momentum: float
 
-    def slots(self, layout: Layout) -> dict[str, Slot]:
+    def slots(self, layout: ParamLayout) -> dict[str, Slot]:
         return {"mu": Slot(is_first_moment=True)} if self.momentum else {}
 
     def advance(self, slots: Slots, update: Update) -> Slots:
@@ -79,7 +85,7 @@ class Sgd:
 class Adafactor:
     """Shazeer and Stern (2018): no momentum, and steps relative to the parameter's own size."""
 
-    def slots(self, layout: Layout) -> dict[str, Slot]:
+    def slots(self, layout: ParamLayout) -> dict[str, Slot]:
         if layout.kind == "vector":
             return {"nu": Slot()}
         inputs, outputs = matrix_axes(layout)
@@ -107,7 +113,7 @@ class Adafactor:
         return direction / jnp.maximum(size, 1) * jnp.maximum(param_size, 1e-3)
 
 
-def matrix_axes(layout: Layout) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def matrix_axes(layout: ParamLayout) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """One matrix's input and output axes. Those before them count layers and experts."""
     inputs, outputs = layout.input_axes or 1, layout.output_axes or 1
     return tuple(range(-inputs - outputs, -outputs)), tuple(range(-outputs, 0))
@@ -119,7 +125,7 @@ class Muon:
 
     config: OptimizerConfig
 
-    def slots(self, layout: Layout) -> dict[str, Slot]:
+    def slots(self, layout: ParamLayout) -> dict[str, Slot]:
         return {"mu": Slot(is_first_moment=True)}
 
     def advance(self, slots: Slots, update: Update) -> Slots:
@@ -157,3 +163,30 @@ def _newton_schulz(wide: jax.Array) -> jax.Array:
 
     norm = jnp.linalg.norm(wide, axis=(-2, -1), keepdims=True)
     return jax.lax.fori_loop(0, 5, iterate, wide / (norm + 1e-8))
+
+
+def mup_factor(
+    rule: UpdateRule, layout: ParamLayout, shape: Sequence[int], widening: float
+) -> float:
+    """muP (Yang et al., 2022), for a model `widening` times as wide as the one that was tuned.
+
+    Each matrix's update is scaled so that it changes its outputs as much as at the base width.
+    Embeddings, the head and vectors keep the rate: the model scales the logits instead.
+    """
+    if layout.kind != "matrix" or widening == 1:
+        return 1.0
+    input_growth, output_growth = (
+        widening if any(layout.axes[axis] in _WIDE for axis in axes) else 1.0
+        for axes in matrix_axes(layout)
+    )
+    if layout.has_fixed_inputs:
+        input_growth = 1.0
+    if not isinstance(rule, Muon):
+        # Adam moves every entry by about the rate, and an output sums over all its inputs.
+        return 1 / input_growth
+    # Muon's scale is the update's spectral norm, which should follow the root of outputs / inputs.
+    inputs, outputs = (math.prod(shape[axis] for axis in axes) for axes in matrix_axes(layout))
+    if layout.parts:
+        outputs = outputs * layout.parts[0] // sum(layout.parts)
+    at_base = rule.scale(inputs / input_growth, outputs / output_growth)
+    return at_base * math.sqrt(output_growth / input_growth) / rule.scale(inputs, outputs)

@@ -18,7 +18,7 @@ from durax.config.validation import mesh_conflicts
 from durax.errors import ConfigError, InputError
 from durax.model import remat
 from durax.model.layer_kinds import pattern_period
-from durax.model.pipeline import Schedule
+from durax.model.pipeline import PipelineSchedule
 from durax.plan.campaign import forecast
 from durax.plan.hardware import Hardware
 from durax.plan.step import (
@@ -250,13 +250,13 @@ def candidates(
         link_seconds = sum(each.seconds or 0 for each in traffic)
         compute = work.seconds_of_products / (1 - _idle_share(config, layout))
         for policy in remat.AUTO_POLICIES:
-            kept = remat.Kept.under(policy, config.execution)
+            kept = remat.SavedActivations.under(policy, config.execution)
             seconds = step_seconds(compute * _recomputation(policy, kept), traffic)
             size = remat.estimated_bytes(with_batch, layout.shape, work.dtype, policy)
             yield Candidate(layout, policy, seconds, link_seconds, size)
 
 
-def _recomputation(policy: str, kept: remat.Kept) -> float:
+def _recomputation(policy: str, kept: remat.SavedActivations) -> float:
     """By what factor remat lengthens the products. The forward pass is a third of them."""
     if policy == "none":
         return 1.0
@@ -270,7 +270,7 @@ def _idle_share(config: Config, layout: Layout) -> float:
     model, period = config.model, pattern_period(config.model)
     blocks = max(1, (model.num_layers - model.first_num_dense_layers) // period)
     sizes = layout.pipeline_microbatches, config.execution.num_layers_per_pipeline_stage
-    return Schedule.of(layout.shape["pipeline"], *sizes, blocks, period).idle_share
+    return PipelineSchedule.of(layout.shape["pipeline"], *sizes, blocks, period).idle_share
 
 
 def _exchanges(config: Config, work: Workload, layout: Layout) -> Iterator[Exchange]:

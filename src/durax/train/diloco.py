@@ -16,9 +16,8 @@ from jax.sharding import Mesh, PartitionSpec
 from durax.config import Config
 from durax.data.batch import Batch
 from durax.model import Params
-from durax.optim.placement import fetched
-from durax.optim.rounding import Rounding
-from durax.optim.selection import by_name, merged, nested
+from durax.model.params import by_name, merged, nested
+from durax.optim.state import StochasticRounding, on_devices
 from durax.parallel.sharding import as_stored, filled, shardings_of
 from durax.train.health import Metrics
 
@@ -61,7 +60,7 @@ class DiLoCo:
         """Give every replica these parts of a learner's state. A new optimizer ends momentum."""
         each = {key: self.template["replicas"][key] for key in learner}
         replicate = jax.jit(
-            lambda learner: self._replicated(fetched(learner)),
+            lambda learner: self._replicated(on_devices(learner)),
             out_shardings=shardings_of(each),
         )
         changes = {"params": learner["params"]}
@@ -87,7 +86,7 @@ class DiLoCo:
             out_specs=each,
             axis_names={"diloco"},
             check_vma=False,
-        )(fetched(state["replicas"]), batch, keys, rate)
+        )(on_devices(state["replicas"]), batch, keys, rate)
 
         finished = state["step"] + 1
         params, momentum, own_params = jax.lax.cond(
@@ -113,7 +112,7 @@ class DiLoCo:
         """A step of Nesterov's momentum, with the replicas' mean progress as its gradient."""
         decay, rate = self._config.diloco_outer_momentum, self._config.diloco_outer_lr
         old, momentum, changes = by_name(shared), by_name(momentum), {}
-        rounded = Rounding(step)
+        rounded = StochasticRounding(step)
         means = {name: jnp.float32(array).mean(0) for name, array in by_name(own).items()}
         for name in momentum:
             gradient = old[name] - means[name]

@@ -8,8 +8,8 @@ import numpy as np
 
 from durax.data.batch import Batch
 from durax.model import Params
+from durax.model.params import by_name
 from durax.model.user_model import AnyModel
-from durax.optim.selection import by_name
 
 Metrics = dict[str, jax.Array]
 

@@ -14,12 +14,12 @@ from durax.data.batch import Batch, has_loss
 from durax.data.loader import batch_template
 from durax.model import Params
 from durax.model.execution import Execution
+from durax.model.params import merged, subset
 from durax.model.user_model import load_model
-from durax.optim.average import averaged
 from durax.optim.guards import initial_guard, judge
-from durax.optim.placement import fetched
-from durax.optim.selection import merged, moving_buffers, subset
-from durax.optim.user_optimizer import load_optimizer
+from durax.optim.optax_optimizer import load_optimizer
+from durax.optim.optimizer import moving_buffers
+from durax.optim.state import averaged, on_devices
 from durax.parallel.mesh import batch_shape
 from durax.parallel.sharding import filled, shardings_of, stored_array
 from durax.train.diloco import DiLoCo
@@ -170,7 +170,7 @@ class TrainStep:
         clipped = jax.tree.map(lambda g: jnp.float32(g) * (clip / loss_scale), gradients)
 
         accepted, guard = judge(config, learner["guard"], loss, norm, scales_loss)
-        opt_state = fetched(learner["opt_state"], not_before=norm)
+        opt_state = on_devices(learner["opt_state"], not_before=norm)
         trained, opt_state = self.optimizer.update(
             subset(params, trainable), clipped, opt_state, rate, accepted, loss
         )

@@ -10,9 +10,9 @@ from durax.config import Config
 from durax.data.batch import Batch, has_loss
 from durax.kernels.platforms import sum_over
 from durax.model import Model, Params
+from durax.model.params import merged, subset
 from durax.model.user_model import AnyModel, UserModel
-from durax.optim.placement import spread
-from durax.optim.selection import merged, subset
+from durax.optim.state import sharded_over_data
 from durax.parallel.sharding import as_stored
 
 Sums = dict[str, Any]
@@ -40,7 +40,9 @@ class Gradients:
         accumulate = self._accumulate_in_each_copy if copies_apart else self._accumulate
         target_share = has_loss(batch).sum() / jnp.maximum((batch.segment_ids != 0).sum(), 1)
         gradients, sums = accumulate(params, batch, keys, weight, target_share)
-        return as_stored(gradients, spread(self._trainable, self._config.execution)), sums
+        return as_stored(
+            gradients, sharded_over_data(self._trainable, self._config.execution)
+        ), sums
 
     def _accumulate_in_each_copy(self, *arguments: Any) -> tuple[Params, Sums]:
         """Each copy of the model sums its own microbatches, so they exchange gradients once."""

@@ -3,7 +3,7 @@ import pytest
 from durax.config import load_config
 from durax.config.loading import preset_names
 from durax.convert.export import describe
-from durax.model.flops import count_parameters
+from tests.model.architectures import outline
 
 # The parameters of the model that each preset's first line names. A tied head counts once,
 # routers' biases count, and layers of multi-token prediction don't.
@@ -85,7 +85,7 @@ MODEL_TYPES = {
 @pytest.mark.parametrize("name", preset_names())
 def test_a_preset_has_its_published_size_and_exports_as_its_own_family(name):
     config = load_config(model_name=name)
-    assert count_parameters(config.model) == PUBLISHED[name.removesuffix("-base")]
+    assert outline(config).parameter_count == PUBLISHED[name.removesuffix("-base")]
     types = (model_type for start, model_type in MODEL_TYPES.items() if name.startswith(start))
     assert describe(config)["model_type"] == next(types, name.partition("-")[0])
 

@@ -1,7 +1,7 @@
 import numpy as np
 import scipy.stats
 
-from durax.model.draws import HashRng
+from durax.model.params import HashRng
 
 
 def test_draws_are_normal_and_look_independent():

@@ -1,20 +1,20 @@
-"""The pieces that hold parameters. Each parameter carries its logical axes."""
+"""The building blocks of a layer. Each parameter carries its logical axes."""
 
-import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 
 from durax.config import ModelConfig
 from durax.kernels.matmul import add_bias, matmul
-from durax.model.draws import HashRng
-from durax.model.execution import Execution
+from durax.model.execution import Execution, LayerContext, Statistics
+from durax.model.params import HashRng, ParamLayout
+from durax.parallel.sharding import constrain
 
 Axes = Mapping[str, int]
 
@@ -30,70 +30,12 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
-class Layout:
-    """What sharding and the optimizers need to know about a parameter."""
-
-    # The logical names of its last axes. Any axis before them stacks the layers.
-    axes: tuple[str, ...]
-    # embedding (the head too), matrix, vector (norms and biases), or buffer (no gradient moves it).
-    kind: str
-    # A matrix's last axes are its inputs, then its outputs.
-    input_axes: int = 0
-    output_axes: int = 0
-    # Along the axis named `fused`, the sizes and the names of the matrices that share one product.
-    parts: tuple[int, ...] = ()
-    part_names: tuple[str, ...] = ()
-    # Whether its inputs stay as many when the model is widened, whatever their names say.
-    has_fixed_inputs: bool = False
-
-    def names(self, ndim: int) -> tuple[str, ...]:
-        return ("layers",) * (ndim - len(self.axes)) + self.axes
-
-    def stack_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
-        """The sizes of the leading axes, which count layers and experts."""
-        own_axes = self.input_axes + self.output_axes or len(self.axes)
-        return tuple(shape[: len(shape) - own_axes])
-
-    def split(self, array: jax.Array) -> list[jax.Array]:
-        """Each fused part as `[*stack, inputs, outputs]`, or for a bias as `[*stack, outputs]`."""
-        if not self.output_axes:
-            return [array]
-        parts = [array]
-        if self.parts:
-            parts = jnp.split(array, np.cumsum(self.parts[:-1], dtype=int), self._fused_axis)
-        stack = self.stack_shape(array.shape)
-        inputs = [math.prod(array.shape[len(stack) : -self.output_axes])] if self.input_axes else []
-        return [part.reshape(*stack, *inputs, -1) for part in parts]
-
-    def join(self, parts: Sequence[jax.Array], shape: Sequence[int]) -> jax.Array:
-        """Undoes `split`."""
-        if not self.parts:
-            return parts[0].reshape(shape)
-        part_shape = list(shape)
-        part_shape[self._fused_axis] = -1
-        return jnp.concatenate([part.reshape(part_shape) for part in parts], self._fused_axis)
-
-    def part_axes(self, ndim: int) -> tuple[str, ...]:
-        """The names of the axes that `split` gives. Joined axes are named after their first."""
-        names = self.names(ndim)
-        if not self.output_axes:
-            return names
-        stack = ndim - self.input_axes - self.output_axes
-        outputs = next((name for name in names[-self.output_axes :] if name != "fused"), "fused")
-        return *names[: stack + bool(self.input_axes)], outputs
-
-    @property
-    def _fused_axis(self) -> int:
-        return self.axes.index("fused") - len(self.axes)
-
-
 def vector(axes: Axes, value: ArrayLike = 0.0) -> nnx.Param:
-    return nnx.Param(jnp.full(tuple(axes.values()), value), role=Layout(tuple(axes), "vector"))
+    return nnx.Param(jnp.full(tuple(axes.values()), value), role=ParamLayout(tuple(axes), "vector"))
 
 
-def random_normal(draws: HashRng, axes: Axes, deviation: float, layout: Layout) -> nnx.Param:
-    return nnx.Param(deviation * draws.normal(*axes.values()), role=layout)
+def random_normal(rng: HashRng, axes: Axes, deviation: float, layout: ParamLayout) -> nnx.Param:
+    return nnx.Param(deviation * rng.normal(*axes.values()), role=layout)
 
 
 class Linear(nnx.Module):
@@ -104,7 +46,7 @@ class Linear(nnx.Module):
         config: ModelConfig,
         inputs: Axes,
         outputs: Axes,
-        draws: HashRng,
+        rng: HashRng,
         bias: bool = False,
         parts: Axes | None = None,  # the matrices along the axis `fused`
         copies: Axes | None = None,
@@ -117,11 +59,13 @@ class Linear(nnx.Module):
         if is_output and config.zero_init_output_projections:
             deviation = 0.0
         fused = tuple(parts.values()), tuple(parts)
-        layout = Layout(tuple(axes), "matrix", len(inputs), len(outputs), *fused, has_fixed_inputs)
-        bias_layout = Layout((*copies, *outputs), "vector", 0, len(outputs), *fused)
+        layout = ParamLayout(
+            tuple(axes), "matrix", len(inputs), len(outputs), *fused, has_fixed_inputs
+        )
+        bias_layout = ParamLayout((*copies, *outputs), "vector", 0, len(outputs), *fused)
         zeros = jnp.zeros((*copies.values(), *outputs.values()))
         self.input_axes = len(inputs)
-        self.kernel = random_normal(draws, axes, deviation, layout)
+        self.kernel = random_normal(rng, axes, deviation, layout)
         self.bias = nnx.Param(zeros, role=bias_layout) if bias else None
 
     def __call__(self, x: jax.Array, execution: Execution, quantize: bool = True) -> jax.Array:
@@ -182,3 +126,22 @@ def dropout(
         lambda key: jax.random.bernoulli(jax.random.fold_in(key, salt), 1 - rate, x.shape[1:])
     )
     return jnp.where(keep(row_keys), x / (1 - rate), 0)
+
+
+class Mlp(nnx.Module):
+    """Plain, or gated."""
+
+    def __init__(self, config: ModelConfig, width: int, rng: HashRng) -> None:
+        self.activations, self.limit = config.mlp_activations, config.mlp_activations_limit
+        embed, mlp, count = {"embed": config.emb_dim}, {"mlp": width}, len(self.activations)
+        fused = {"fused": count, **mlp}
+        self.up = Linear(config, embed, fused, rng, config.mlp_bias, mlp_parts(config))
+        self.down = Linear(config, mlp, embed, rng, config.mlp_bias, is_output=True)
+
+    def __call__(
+        self, x: jax.Array, context: LayerContext, layer: jax.Array
+    ) -> tuple[jax.Array, Statistics]:
+        execution = context.execution
+        fused = constrain(self.up(x, execution), "batch", "length", None, "mlp")
+        hidden = activate(checkpoint_name(fused, "mlpwi"), self.activations, self.limit)
+        return self.down(hidden, execution), {}

@@ -16,11 +16,10 @@ import jax.numpy as jnp
 from durax import plugins
 from durax.config import Config, default_values
 from durax.model import Model, Params
+from durax.model.params import by_name, name_of, nested, subset
 from durax.model.user_model import AnyModel, plug_in_error, refusing
-from durax.optim import placement
-from durax.optim.optimizer import Optimizer
-from durax.optim.rounding import Rounding
-from durax.optim.selection import by_name, name_of, nested, subset, trainable
+from durax.optim.optimizer import Optimizer, trainable
+from durax.optim.state import StochasticRounding, placed
 from durax.parallel.sharding import ANY, shardings_of, stored_array
 
 # By names such as `params/layers/mlp/down/kernel` and `optax/0/mu/layers/mlp/down/kernel`.
@@ -115,7 +114,7 @@ class MatrixView:
         return next((stack for stack in self.stacks if f"/{stack}/" in f"{name}/"), None)
 
 
-class UserOptimizer:
+class OptaxOptimizer:
     """The transformation is made anew in the step, from that step's rate, and works in float32."""
 
     def __init__(self, config: Config, model: AnyModel, factory: Callable[..., Any]) -> None:
@@ -152,9 +151,7 @@ class UserOptimizer:
                 self._view = self._unstacked_view(config)
 
         state = tried("its first state failed", self._initial_state, self.trainable)
-        self.template = placement.resting(
-            jax.tree.map_with_path(self._stored_array, state), config.execution
-        )
+        self.template = placed(jax.tree.map_with_path(self._stored_array, state), config.execution)
         arguments = self.trainable, self.trainable, state, 1.0, True, 1.0
         tried("its update failed", self.update, *arguments)
 
@@ -253,7 +250,7 @@ class UserOptimizer:
         """The next trainable parameters and state, or the same unless the update is `accepted`."""
         update = functools.partial(self._update, learning_rate, loss)
         results = nested(self._view.for_each_matrix(update, self._arrays(params, gradients, state)))
-        rounded = Rounding(state["count"])
+        rounded = StochasticRounding(state["count"])
 
         def changed(param: jax.Array, change: jax.Array) -> jax.Array:
             return rounded(jnp.float32(param) + change, param.dtype)
@@ -291,7 +288,7 @@ def _is_key(array: Any) -> bool:
     return jnp.issubdtype(jnp.result_type(array), jax.dtypes.prng_key)
 
 
-AnyOptimizer = Optimizer | UserOptimizer
+AnyOptimizer = Optimizer | OptaxOptimizer
 
 
 def load_optimizer(
@@ -300,4 +297,4 @@ def load_optimizer(
     """The given one, or else optimizer_factory's, or else opt_type's."""
     if factory is None and config.plugins.optimizer_factory:
         factory = plugins.load(config, "optimizer_factory", config.plugins.optimizer_factory)
-    return Optimizer(config, model) if factory is None else UserOptimizer(config, model, factory)
+    return Optimizer(config, model) if factory is None else OptaxOptimizer(config, model, factory)
