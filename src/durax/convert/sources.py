@@ -134,7 +134,8 @@ def run_dir_of(checkpoint: SavedCheckpoint) -> str:
 
 
 def _tokenizer_settings(checkpoint: SavedCheckpoint, vocab_size: int) -> dict[str, Any]:
-    settings = {key: checkpoint.config[key] for key in TOKENIZER_KEYS}
+    saved = stored(checkpoint.config)
+    settings = {key: saved[key] for key in TOKENIZER_KEYS}
     if settings["tokenizer_path"] == "bytes":
         # That is also what a run says that read ready-made ids, or a few synthetic ones.
         read_ids = (checkpoint.progress.get("data") or {}).get("token_files")
