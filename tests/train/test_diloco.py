@@ -14,7 +14,7 @@ from durax.train.step import TrainStep
 from tests.helpers import tiny_config
 from tests.hlo import collectives
 from tests.steps import Driver, assert_close, assert_equal, configure, on_host, packed_batch
-from tests.stock_models import Stock
+from tests.stock_models import Bigram, Stock
 
 PERIOD = 3
 DILOCO = {"enable_diloco": True, "diloco_sync_period": PERIOD, "base_num_decoder_layers": 1}
@@ -123,6 +123,16 @@ def test_a_run_ends_with_a_sync(stop, tmp_path):
 
     train("cut short", stop, period=36)
     assert_close(train("cut short", None, period=36), train("whole", None, period=5), atol=1e-6)
+
+
+@pytest.mark.parametrize("steps", [PERIOD - 1, PERIOD])
+def test_the_moving_average_starts_at_the_first_sync(steps):
+    driver = Driver("diloco=2", Bigram, **DILOCO, ema_decay=0.999)
+    first = on_host(driver.start())
+    state = driver.step.finished(driver.run(driver.place(first), range(steps), rate=0.1)[0], steps)
+    assert_close(state["ema"], state["params"], atol=1e-6)
+    with pytest.raises(AssertionError):
+        assert_close(state["ema"], first["params"], atol=1e-2)
 
 
 @pytest.mark.parametrize(("layout", "warns"), [("data=2", True), ("diloco=2", False)])

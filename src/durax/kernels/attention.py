@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from durax.parallel.sharding import mesh_axes, on_each_shard, spec
 
-# A kernel is the function `NAME_attention`, in the module of that name or in one of these.
+# A kernel is the function `NAME_attention` in the module `NAME_attention`, apart from these.
 _MODULES = {"dot_product": "xla", "blockwise": "xla", "cudnn_packed": "cudnn"}
 
 

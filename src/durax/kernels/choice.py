@@ -31,7 +31,6 @@ from durax.parallel.accelerators import memory_bytes
 
 logger = logging.getLogger(__name__)
 
-
 _VERDICT_VERSION = 1
 # Of a device's memory. Some of cuDNN's repeatable backward passes need the square of the length.
 _LARGEST_WORKSPACE_SHARE = 1 / 8

@@ -1,7 +1,7 @@
 """Gated DeltaNet, as in Qwen3-Next: in attention's place, a state whose size is fixed.
 
-It follows the gated delta rule (Yang et al., 2024).
-Each head has a state, a matrix that maps keys to values. For each token in turn:
+It follows the gated delta rule (Yang et al., 2024). Each head has a state, a matrix that maps keys
+to values. For each token in turn:
 
     state = exp(log_decay) * state
     state += outer(key, strength * (value - key @ state))

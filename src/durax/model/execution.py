@@ -26,7 +26,6 @@ LayerCache = tuple[jax.Array, ...]
 # Sums over a layer's tokens, by name.
 Statistics = dict[str, jax.Array]
 
-
 _LONE_CPU_OPTIONS = {
     # Each large operation already uses every core, so running several at once only costs memory.
     # Not for a mesh: it puts collectives behind loops, where devices race and can deadlock.

@@ -76,11 +76,10 @@ class Experts(nnx.Module):
         def gather(param: Any) -> jax.Array:
             return gathered(param[...], x.dtype, execution.grad_dtype, *param.role.axes)
 
-        params = self.up.kernel, self.up.bias, self.down.kernel
-        matrices = _Matrices(*(None if p is None else gather(p) for p in params))
-        matrix_specs = _Matrices(
-            *(None if p is None else spec_in_use(*p.role.axes) for p in params)
-        )
+        params = _Matrices(self.up.kernel, self.up.bias, self.down.kernel)
+        each = functools.partial(jax.tree.map, is_leaf=lambda node: isinstance(node, nnx.Param))
+        matrices = each(gather, params)
+        matrix_specs = each(lambda param: spec_in_use(*param.role.axes), params)
         weights = routes.weights.astype(x.dtype)
         run_experts = functools.partial(_run_experts, self.config, execution)
         expert_axes, mlp_axes = mesh_axes("experts"), mesh_axes("mlp")

@@ -87,9 +87,8 @@ def _load(config: Config, key: str, arguments: dict[str, Any]) -> Callable[..., 
 def _build(config: Config, factory: Callable[..., Any], rng: HashRng) -> Any:
     module = build_module(config, factory, rng.seeds(), vocab_size=0)
     for path, node in nnx.iter_graph(module):
-        if isinstance(node, nnx.Variable | jax.Array | np.ndarray) and not isinstance(
-            node, nnx.Param
-        ):
+        is_array = isinstance(node, nnx.Variable | jax.Array | np.ndarray)
+        if is_array and not isinstance(node, nnx.Param):
             raise TypeError(
                 f"{'.'.join(map(str, path))} is no nnx.Param, and a layer can hold nothing else. "
                 "Compute constants in __call__, and for dropout use dropout_rate"

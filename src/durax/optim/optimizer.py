@@ -108,20 +108,13 @@ def _matching(config: Config, key: str, names: Collection[str]) -> set[str]:
     return found
 
 
-def _buffers(template: Params, layouts: Params) -> Params:
-    """The part of the template that the model updates by itself."""
-    kinds = {name: layout.kind for name, layout in by_name(layouts).items()}
-    return nested({name: x for name, x in by_name(template).items() if kinds[name] == "buffer"})
-
-
 def moving_buffers(template: Params, layouts: Params, trained: Params) -> Params:
     """The buffers that a step updates. A router's bias is frozen with its router."""
-    frozen = by_name(template).keys() - by_name(trained).keys()
-    at_rest = {
-        n.replace("/router/kernel", "/routing_bias") for n in frozen if "/router/kernel" in n
-    }
-    named = by_name(_buffers(template, layouts))
-    return nested({name: leaf for name, leaf in named.items() if name not in at_rest})
+    names = {name for name, layout in by_name(layouts).items() if layout.kind == "buffer"}
+    for frozen in by_name(template).keys() - by_name(trained).keys():
+        if frozen.endswith("/router/kernel"):
+            names.discard(frozen.replace("/router/kernel", "/routing_bias"))
+    return nested({name: leaf for name, leaf in by_name(template).items() if name in names})
 
 
 def trainable(config: Config, template: Params, layouts: Params) -> Params:

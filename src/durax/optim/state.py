@@ -22,7 +22,7 @@ def sharded_over_data(template: Any, config: ExecutionConfig) -> Any:
 
 
 def placed(template: Any, config: ExecutionConfig) -> Any:
-    """Also, with optimizer_memory_host_offload, all but scalars go to the host's memory."""
+    """Where the optimizer's state is between steps: perhaps split further, or on the host."""
     template = sharded_over_data(template, config)
     return jax.tree.map(_on_host, template) if config.optimizer_memory_host_offload else template
 

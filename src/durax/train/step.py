@@ -101,7 +101,17 @@ class TrainStep:
         if not self._diloco or step % self.config.optimizer.diloco_sync_period == 0:
             return state
         with self.model.context():
-            return self._diloco.synced(state)
+            state = self._diloco.synced(state)
+            if "ema" in state:
+                average = jax.jit(self._averaged, out_shardings=shardings_of(self.model.template))
+                state["ema"] = average(state["ema"], state["params"], state["step"])
+        return state
+
+    def _averaged(self, average: Params, params: Params, step: jax.Array) -> Params:
+        config = self.config.optimizer
+        # DiLoCo's shared weights are the random start until the first sync.
+        first_step = config.diloco_sync_period - 1 if self._diloco else 0
+        return averaged(average, params, config.ema_decay, jnp.maximum(step - first_step, 0))
 
     def lower(self) -> jax.stages.Lowered:
         """Compiled, it takes `(state, batch, learning_rate)` and gives `(state, metrics)`."""
@@ -141,8 +151,8 @@ class TrainStep:
         if self._diloco:
             learn = functools.partial(self._diloco.update, learn)
         changes, metrics = learn(state, batch, self._dropout_keys(state["step"]), rate)
-        if decay := self.config.optimizer.ema_decay:
-            changes["ema"] = averaged(state["ema"], changes["params"], decay, state["step"])
+        if self.config.optimizer.ema_decay:
+            changes["ema"] = self._averaged(state["ema"], changes["params"], state["step"])
         return changes | {"step": state["step"] + 1}, metrics
 
     def _dropout_keys(self, step: jax.Array) -> jax.Array:

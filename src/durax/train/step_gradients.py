@@ -19,6 +19,7 @@ Sums = dict[str, Any]
 
 
 def check_types(config: Config, model: AnyModel) -> None:
+    """Only training refuses these, so that a run which had them still opens."""
     is_unscaled = config.execution.grad_dtype == "float16" and model.execution.dtype != jnp.float16
     if is_unscaled and config.is_chosen("grad_dtype"):
         problem = "gradients underflow in float16 without its loss scale. Use grad_dtype=bfloat16"
@@ -40,9 +41,8 @@ class Gradients:
         accumulate = self._accumulate_in_each_copy if copies_apart else self._accumulate
         target_share = has_loss(batch).sum() / jnp.maximum((batch.segment_ids != 0).sum(), 1)
         gradients, sums = accumulate(params, batch, keys, weight, target_share)
-        return as_stored(
-            gradients, sharded_over_data(self._trainable, self._config.execution)
-        ), sums
+        template = sharded_over_data(self._trainable, self._config.execution)
+        return as_stored(gradients, template), sums
 
     def _accumulate_in_each_copy(self, *arguments: Any) -> tuple[Params, Sums]:
         """Each copy of the model sums its own microbatches, so they exchange gradients once."""
