@@ -103,7 +103,8 @@ def _guesses_of_version_1(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def kept_values(config: Config, saved: Mapping[str, Any]) -> dict[str, Any]:
     """Of the values that `stored` gave, those that go on holding under this config."""
-    ours, dropped = config.values(), set()
+    ours = config.values()
+    dropped: set[str] = set()
     for key, replaced in _REPLACES.items():
         if config.is_chosen(key) and ours[key] and (key in _ALWAYS_NEW or ours[key] != saved[key]):
             dropped.update(replaced)
