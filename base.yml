@@ -127,7 +127,7 @@ routed_bias: false               # a bias that steers the choice of experts but 
 routed_bias_update_rate: auto    # each step moves that bias this far towards an even load; auto is 0.001 with routed_bias
 n_routing_groups: -1             # groups of experts; -1 for none
 topk_routing_group: -1           # groups among which a token may choose its experts
-load_balance_loss_weight: auto   # weight of the loss that spreads tokens over the experts; auto is 0.01 unless that bias moves
+load_balance_loss_weight: auto   # weight of the loss that spreads tokens over the experts; auto is 0.05 unless that bias moves
 use_random_routing: false        # send tokens to random experts, for benchmarks on synthetic data
 mtp_num_layers: 0                # extra layers that each predict one token further ahead in training
 mtp_loss_scaling_factor: 0.1     # weight of their mean loss

@@ -67,10 +67,10 @@ def test_num_epoch_alone_sets_the_length(settings, steps):
     ("settings", "loss_weight", "bias_rate"),
     [
         ({}, 0, 0),
-        ({"num_experts": 4}, 0.01, 0),
+        ({"num_experts": 4}, 0.05, 0),
         ({"num_experts": 4, "load_balance_loss_weight": 0}, 0, 0),
         ({"num_experts": 4, "routed_bias": True}, 0, 0.001),
-        ({"num_experts": 4, "routed_bias": True, "routed_bias_update_rate": 0}, 0.01, 0),
+        ({"num_experts": 4, "routed_bias": True, "routed_bias_update_rate": 0}, 0.05, 0),
     ],
 )
 def test_experts_are_balanced_in_one_way(settings, loss_weight, bias_rate):

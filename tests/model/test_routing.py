@@ -67,27 +67,27 @@ def test_masking_the_prompts_changes_neither_the_balancing_loss_nor_its_gradient
     assert_close(masked, whole, atol=1e-5)
 
 
-def busiest_load(folder, text, rate, steps):
-    """The busiest expert's load in any layer, on average over the run's last fifth."""
-    config = tiny_config(
-        folder,
-        dataset_type="files",
-        train_files=str(text),
-        enable_checkpointing=False,
-        steps=steps,
-        num_experts=16,
-        num_experts_per_tok=2,
-        base_moe_mlp_dim=16,
-        routed_score_func="sigmoid",
-        routed_bias=True,
-        routed_bias_update_rate=rate,
-        load_balance_loss_weight=0,
-        global_batch_size=32,
-    )
+def extreme_loads(folder, text, steps, **settings):
+    """The idlest and the busiest expert's load in any layer, over the run's last fifth."""
+    settings |= {"dataset_type": "files", "train_files": str(text), "global_batch_size": 32}
+    config = tiny_config(folder, enable_checkpointing=False, steps=steps, **settings)
     with durax.Trainer(config, devices=jax.devices()[:1]) as trainer:
         trainer.fit()
     lines = read_lines(f"{config.run_dir}/metrics.jsonl")
-    return np.mean([line["learning/expert_load_max"] for line in lines[-steps // 5 :]])
+    last = lines[-steps // 5 :]
+    return [np.mean([x[f"learning/expert_load_{end}"] for x in last]) for end in ("min", "max")]
+
+
+@pytest.mark.slow
+def test_by_default_no_expert_falls_idle(test_data, tmp_path):
+    idlest, busiest = extreme_loads(tmp_path, test_data / "tinyshakespeare.txt", 200, num_experts=8)
+    assert idlest > 0.4 and busiest < 1.7
+
+
+def busiest_load(folder, text, rate, steps):
+    experts = {"num_experts": 16, "num_experts_per_tok": 2, "base_moe_mlp_dim": 16}
+    bias = {"routed_score_func": "sigmoid", "routed_bias": True, "routed_bias_update_rate": rate}
+    return extreme_loads(folder, text, steps, **experts, **bias, load_balance_loss_weight=0)[1]
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,8 @@ def _bias_update_rate(config: Sections) -> float:
 def _balance_loss_weight(config: Sections) -> float:
     model = config.model
     is_balanced_by_bias = model.routed_bias and model.routed_bias_update_rate
-    return 0.01 if model.num_experts > 1 and not is_balanced_by_bias else 0.0
+    # The loss is a mean over layers. At 0.01, a top-1 router leaves experts nearly idle.
+    return 0.05 if model.num_experts > 1 and not is_balanced_by_bias else 0.0
 
 
 def _monitor_mode(config: Sections) -> str:
