@@ -14,7 +14,6 @@ import pyarrow.ipc
 import pyarrow.parquet
 import zstandard
 
-from durax.cli.main import run_command
 from durax.data.datasets import load_training_data
 from durax.data.preparation import prepare_split
 from durax.data.rows import Rows
@@ -37,14 +36,6 @@ def files_config(folder, files, **overrides):
 
 def load(folder, files, **overrides):
     return load_training_data(files_config(folder, files, **overrides))
-
-
-def refusal(capsys, folder, files, *settings):
-    code = run_command(
-        ["prepare", f"train_files={files}", f"base_output_directory={folder}/out", *settings]
-    )
-    assert code == 2
-    return capsys.readouterr().err.splitlines()[-1]
 
 
 def prepare(folder, files, documents=None, **overrides):

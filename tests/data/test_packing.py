@@ -16,7 +16,7 @@ from durax.data.held_out import load_evaluation_data
 from durax.data.order.timeline import Timeline
 from durax.data.packing import pack
 from durax.errors import InputError
-from tests.data.corpora import DOCUMENTS, files_config, load, write
+from tests.data.corpora import DOCUMENTS, files_config, load, prepare, write
 
 SIZES = [9 + (7 * number) % 24 for number in range(60)]
 
@@ -209,3 +209,9 @@ def test_moved_files_keep_their_place_under_their_new_name(tmp_path):
     moved, _ = next_step(begun, 2, 3, load(tmp_path, write(tmp_path / "b.jsonl", DOCUMENTS)))
     [before], [after] = (each.segments[-1].mixture.cursors for each in (begun, moved))
     assert after == dataclasses.replace(before, name="b") and moved.segments[-1].row == 3
+
+
+@pytest.mark.parametrize("other", [{"documents": ["a"]}, {"data_factory": "builtins:list"}])
+def test_documents_beside_train_files_are_refused(tmp_path, other):
+    with pytest.raises(InputError, match=r"train_files.*Give only one of the two"):
+        prepare(tmp_path, write(tmp_path / "a.jsonl", DOCUMENTS), **other)

@@ -266,6 +266,33 @@ def test_hosts_divide_the_cutting_of_unpacked_rows(tmp_path, monkeypatch):
     assert_holds(load(tmp_path, tmp_path / "corpus", packing=False), documents, packing=False)
 
 
+@pytest.mark.parametrize("packing", [True, False])
+def test_every_held_out_read_at_the_start_fails_where_all_hosts_hear_it(
+    tmp_path, monkeypatch, packing
+):
+    path = tmp_path / "chat.jsonl"
+    path.write_text(json.dumps({"prompt": "a", "completion": "b"}))
+    config = files_config(tmp_path, "builtin:manual", eval_files=path, packing=packing)
+    exchanges, reads = [], []
+
+    def together(name, work):
+        exchanges.append(name)
+        result = work()
+        exchanges.pop()
+        return [result]
+
+    def recording(read):
+        return lambda *arguments: reads.append(bool(exchanges)) or read(*arguments)
+
+    for name in "read_or_none", "read_ranges":
+        monkeypatch.setattr(storage, name, recording(getattr(storage, name)))
+    for _ in "cold", "warm":
+        team = Hosts(0, 1, together)
+        [[rows]] = prepare_phases(read_phases(config), "eval", ByteTokenizer({}), team)
+        assert rows.count == 1
+    assert reads and all(reads)
+
+
 def test_hosts_with_caches_of_their_own_each_get_everything(tmp_path):
     corpus = write_many(tmp_path / "corpus", 2)
     shares = prepare_as_hosts([files_config(tmp_path / name, corpus) for name in "ab"])

@@ -10,7 +10,7 @@ import functools
 import hashlib
 import json
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -97,12 +97,8 @@ class Corpus:
         repair: Callable[[str, int], None],
     ) -> None:
         """`repair` writes a part again, given its shard's key and its number there."""
-        self.source, self.options, self.catalog, self.cache_dir = (
-            source,
-            options,
-            catalog,
-            cache_dir,
-        )
+        self.source, self.options = source, options
+        self.catalog, self.cache_dir = catalog, cache_dir
         self.reader, self._repair = StoreReader(cache_dir), repair
         self.place = functools.lru_cache(_REMEMBERED_PARTS)(self._place)
 
@@ -199,66 +195,70 @@ def load_catalog(location: str) -> Catalog | None:
     return Catalog(header["facts"], parts, files, names[: -checksums.SUM_BYTES])
 
 
-def build_catalog(selection: Selection, shards: Iterable[tuple[Shard, Prepared]]) -> Catalog:
-    physical = [piece for file in selection.files for piece in file.pieces or [file]]
-    number_of = {file.location: number for number, file in enumerate(physical)}
-    root = os.path.commonprefix([file.location for file in physical])  # noqa: RUF071
-    names = [os.fsencode(file.location[len(root) :]) for file in physical]
-    files = np.zeros(len(physical), FILE)
+def build_catalog(selection: Selection, shards: Sequence[tuple[Shard, Prepared]]) -> Catalog:
+    locations = [piece.location for file in selection.files for piece in file.pieces or [file]]
+    number_of = {location: number for number, location in enumerate(locations)}
+    root = os.path.commonprefix(locations)  # noqa: RUF071
+    names = [os.fsencode(location[len(root) :]) for location in locations]
+    files = np.zeros(len(locations), FILE)
     files["name_end"] = np.cumsum([len(name) for name in names])
 
-    totals = collections.Counter(dict.fromkeys(_COUNTS.split(), 0))
-    facts: dict[str, Any] = {"largest_id": 0, "largest_in": "", "text_in": "", "broken": []}
-    rows, first_pairs, keys = [], dict[int, int](), hashlib.sha256()
-    corrections: set[str] = set()
+    rows, first_pairs, pairs = [], dict[int, int](), 0
     for shard, (folder, parts) in shards:
-        keys.update(folder.key.encode())
-        own = [number_of[span.file.location] for span in shard.spans]
-        pairs_before = totals["pairs"]
+        first_file, shard_start = number_of[shard.spans[0].file.location], pairs
         for number, part in enumerate(parts):
-            file = own[0] + part.piece
-            origin = physical[file].location
-            is_ids = shard.spans[0].file.format == "tokens"
-            if part.pairs:
-                opens = totals["pairs"] == pairs_before
-                offset = -1 if part.offset is None else part.offset
-                place = (bytes.fromhex(folder.key), number, part.pairs, part.tokens, part.dtype)
-                rows.append((*place, part.gap, part.has_checksums, opens, file, offset))
-                for span, pair in part.file_starts or [(part.piece, 0)]:
-                    first_pairs.setdefault(own[0] + span, totals["pairs"] + pair)
-                if not part.has_checksums:
-                    files["followers"][file] = len(own) - 1
-                    totals["unchecked"] += 1
-                if not is_ids and part.documents > part.id_documents:
-                    facts["text_in"] = facts["text_in"] or origin
-            if part.largest_id > facts["largest_id"]:
-                facts |= {"largest_id": part.largest_id, "largest_in": origin}
-            for span, *found in part.first_broken[: _NAMED_BROKEN - len(facts["broken"])]:
-                facts["broken"].append(Broken(*found).described(physical[own[span]].location))
-            for name in _COUNTS.split():
-                totals[name] += getattr(part, name)
-            totals["tokens"] -= part.carried is not None
-            totals["token_parts"] += is_ids
-            totals["not_as_before"] += bool(part.conversations and not part.is_as_before)
-            corrections.update(part.corrections or ())
+            if not part.pairs:
+                continue
+            file, offset = first_file + part.piece, -1 if part.offset is None else part.offset
+            place = (bytes.fromhex(folder.key), number, part.pairs, part.tokens, part.dtype)
+            rows.append((*place, part.gap, part.has_checksums, pairs == shard_start, file, offset))
+            for span, pair in part.file_starts or [(part.piece, 0)]:
+                first_pairs.setdefault(first_file + span, pairs + pair)
+            if not part.has_checksums:
+                files["followers"][file] = len(shard.spans) - 1
+            pairs += part.pairs
     # A file that holds no pair takes the next one's first, and so is never found.
-    starts = [first_pairs.get(number, totals["pairs"]) for number in range(len(physical))]
+    starts = [first_pairs.get(number, pairs) for number in range(len(locations))]
     files["first_pair"] = np.minimum.accumulate(starts[::-1])[::-1]
 
-    facts |= {
+    keys = "".join(prepared.folder.key for _, prepared in shards)
+    facts = _contents(shards) | {
         "root": root,
-        "shards": keys.hexdigest()[:32],
-        "totals": dict(totals),
-        "corrections": sorted(corrections),
+        "shards": hashlib.sha256(keys.encode()).hexdigest()[:32],
         "left_out": {
-            kind: {"count": len(locations), "first": locations[:_NAMED_LEFT_OUT]}
-            for kind, locations in selection.left_out.items()
-            if locations
+            kind: {"count": len(left_out), "first": left_out[:_NAMED_LEFT_OUT]}
+            for kind, left_out in selection.left_out.items()
+            if left_out
         },
         "file_count": len(selection.files),
         "identity": _identity(selection.files),
     }
     return Catalog(facts, np.array(rows, PART), files, np.frombuffer(b"".join(names), np.uint8))
+
+
+def _contents(shards: Sequence[tuple[Shard, Prepared]]) -> dict[str, Any]:
+    """The parts' totals, and the files that a message may have to name."""
+    totals = collections.Counter(dict.fromkeys(_COUNTS.split(), 0))
+    facts: dict[str, Any] = {"largest_id": 0, "largest_in": "", "text_in": "", "broken": []}
+    corrections: set[str] = set()
+    for shard, (_, parts) in shards:
+        file = shard.spans[0].file
+        for part in parts:
+            origin = (file.pieces or [file])[part.piece].location
+            if part.pairs and file.format != "tokens" and part.documents > part.id_documents:
+                facts["text_in"] = facts["text_in"] or origin
+            if part.largest_id > facts["largest_id"]:
+                facts |= {"largest_id": part.largest_id, "largest_in": origin}
+            for span, *found in part.first_broken[: _NAMED_BROKEN - len(facts["broken"])]:
+                facts["broken"].append(Broken(*found).described(shard.spans[span].file.location))
+            for name in _COUNTS.split():
+                totals[name] += getattr(part, name)
+            totals["tokens"] -= part.carried is not None
+            totals["token_parts"] += file.format == "tokens"
+            totals["unchecked"] += bool(part.pairs and not part.has_checksums)
+            totals["not_as_before"] += bool(part.conversations and not part.is_as_before)
+            corrections.update(part.corrections or ())
+    return facts | {"totals": dict(totals), "corrections": sorted(corrections)}
 
 
 def _identity(files: list[DataFile]) -> dict[str, Any]:

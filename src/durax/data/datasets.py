@@ -101,9 +101,8 @@ class SyntheticData(Dataset):
     def __init__(self, config: Config, training: bool) -> None:
         self.fingerprint = fingerprint(config)
         identity = f"synthetic {config.data.data_shuffle_seed}"
-        super().__init__(
-            config, [SourceSpec("synthetic", identity, _ENDLESS, _ENDLESS, 1, None)], 0
-        )
+        source = SourceSpec("synthetic", identity, _ENDLESS, _ENDLESS, share=1, seed=None)
+        super().__init__(config, [source], epochs=0)
         size = config.model.vocab_size
         self.vocab_size = size if size != -1 else load_tokenizer(config.data).vocab_size
         self.total_rows = None if training else _SYNTHETIC_EVALUATION_ROWS

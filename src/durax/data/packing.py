@@ -24,6 +24,7 @@ from durax.data.store.reader import Extent
 from durax.errors import RetryableError
 
 _ENTRY = np.dtype("<i8")
+_REMEMBERED_TABLES = 4096
 # How far ahead a document may be taken from, to fill a row. Runs resume by it, so it can't change.
 _LOOK_AHEAD = 1000
 
@@ -60,6 +61,7 @@ class StoredLayout(abc.ABC):
         # By shard, the tables that a read-only store couldn't take.
         self._unsaved: dict[int, np.ndarray] = {}
         self._counts: dict[int, int] = {}
+        self._file = functools.lru_cache(_REMEMBERED_TABLES)(self._find_file)
 
     @property
     @abc.abstractmethod
@@ -127,7 +129,7 @@ class StoredLayout(abc.ABC):
         folder = self._corpus.place(int(self._first_parts[shard])).folder
         return f"{folder.location}/{self._name}"
 
-    def _file(self, shard: int) -> Extent:
+    def _find_file(self, shard: int) -> Extent:
         def repair() -> None:
             self._save(shard, *self._make(shard))
 
@@ -283,13 +285,9 @@ def prepare_layouts(layouts: Sequence[StoredLayout], hosts: Hosts, split: str) -
         for layout, shard in shards[hosts.rank :: hosts.size]:
             layout.count_blocks(shard)
 
-    def measure() -> int:
-        return sum(layout.extent for layout in layouts)
-
     if not all(hosts.together(f"find the {split} rows", are_saved)):
         hosts.together(f"make the {split} rows", make_own_share)
-        hosts.together(f"count the {split} rows", lambda: None if hosts.rank else measure())
-    hosts.together(f"open the {split} rows", measure)
+    hosts.leader_first(f"count the {split} rows", lambda: [layout.extent for layout in layouts])
 
 
 def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:

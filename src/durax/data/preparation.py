@@ -41,13 +41,13 @@ def prepare_split(
 ) -> list[Corpus]:
     """One corpus for each source. Every host calls this; none waits for another that has failed.
 
-    `documents`, or else data_factory's, take the place of train_files. Where entries of eval_files
+    `documents`, or else data_factory's, are trained on without train_files. Where entries of eval_files
     share a file, a last corpus with an empty name holds each file once. With `recheck`, each shard
     is looked up although a catalog lists it.
     """
     options = tokenize_options(config, split, tokenizer)
     preparation = Preparation(config, split, options, tokenizer, hosts, engine)
-    sources = _sources(preparation, documents)
+    sources = preparation.sources(documents)
     catalogs = preparation.catalogs(sources, recheck)
     if split == "eval" and _share_a_file(catalogs):
         sources.append(joined("", [s for s in sources if isinstance(s, FileSource)]))
@@ -65,7 +65,7 @@ def prepare_split(
 
 @dataclasses.dataclass(frozen=True)
 class Preparation:
-    """Every host calls `catalogs`; none waits for another that has failed."""
+    """Every host calls `sources` and `catalogs`; none waits for another that has failed."""
 
     config: Config
     split: Split
@@ -78,28 +78,25 @@ class Preparation:
     def cache_dir(self) -> str:
         return self.config.token_cache_dir
 
+    def sources(self, documents: Any) -> list[Source]:
+        config, hosts = self.config, self.hosts
+        has_documents = documents is not None or bool(config.plugins.data_factory)
+        if self.split == "eval" or not has_documents:
+            find = functools.partial(find_sources, config, self.options, has_documents)
+            return hosts.each(f"name {self.split}_files", find)
+        label = "data_factory" if documents is None else "data"
+        if config.data.train_files:
+            problem = f"the documents from `{label}` would take its place. Give only one of the two"
+            raise config.error(problem, "train_files")
+        if documents is None:
+            documents = hosts.each("call data_factory", lambda: sequences.from_factory(config))
+        return [sequences.sequence_source(documents, label, self.options, hosts)]
+
     def catalogs(self, sources: Sequence[Source], recheck: bool) -> list[Catalog]:
-        found: list[Catalog | None] = [None] * len(sources)
-
-        def list_files() -> list[str | None]:
-            # A bucket is the same for all, so one listing of it will do.
-            is_first = self.hosts.rank == 0
-            return [s.state() if is_first or not s.is_same_on_every_host else None for s in sources]
-
-        def open_catalogs() -> list[str | None]:
-            own = [state or states[0][at] for at, state in enumerate(states[self.hosts.rank])]
-            found[:] = parallel_map(self._open, own)
-            return [catalog.facts["shards"] if catalog else None for catalog in found]
-
-        if not recheck:
-            states = self.hosts.together(f"list {self.split}_files", list_files)
-            opened = self.hosts.together(f"open {self.split}_files", open_catalogs)
-            for at, on_each_host in enumerate(zip(*opened, strict=True)):
-                if len(set(on_each_host)) > 1:
-                    found[at] = None
-        lacking = [source for source, catalog in zip(sources, found, strict=True) if not catalog]
-        made = iter(self._make(lacking) if lacking else [])
-        return [catalog or next(made) for catalog in found]
+        saved = [None] * len(sources) if recheck else self._saved_catalogs(sources)
+        lacking = [source for source, catalog in zip(sources, saved, strict=True) if not catalog]
+        made = iter(self._make_catalogs(lacking) if lacking else [])
+        return [catalog or next(made) for catalog in saved]
 
     def repair(self, source: Source, folder_key: str, number: int) -> None:
         """Write a part of a shard again, from the source."""
@@ -129,49 +126,59 @@ class Preparation:
         keys = {catalog.parts["shard"][end].tobytes().hex() for end in (0, -1)}
         return catalog if all(ShardFolder(self.cache_dir, key).finished() for key in keys) else None
 
-    def _make(self, sources: list[Source]) -> list[Catalog]:
+    def _saved_catalogs(self, sources: Sequence[Source]) -> Sequence[Catalog | None]:
+        """Each source's, if every host finds the same one."""
         hosts, split = self.hosts, self.split
-        selections: list[Selection] = []
-        plans: list[list[Shard]] = []
-        prepared: dict[str, Prepared | None] = {}
-        catalogs: list[Catalog] = []
 
-        def select() -> None:
-            selections.extend(source.select() for source in sources)
-            size = sum(file.size for selection in selections for file in selection.files)
-            if isinstance(self.engine, Limited) and size > self.engine.most_bytes:
-                raise NotPreparedError(f"{split}_files is not prepared yet.")
-            large = [f for s in selections for f in s.files if f.size >= REMEMBERED_FROM_BYTES]
-            if hosts.size > 1:  # the store passes the digests on
-                self._with_digests(large[hosts.rank :: hosts.size])
+        def list_files() -> list[str | None]:
+            # A bucket is the same for all, so one listing of it will do.
+            return [None if hosts.rank and s.is_same_on_every_host else s.state() for s in sources]
 
-        def plan() -> str:
-            selections[:] = map(self._identified, selections)
-            plans.extend(plan_shards(s.files, self.options, self.cache_dir) for s in selections)
-            return digest_of([[shard.key for own in plans for shard in own], self.options.for_ids])
+        listed = hosts.together(f"list {split}_files", list_files)
+        states = [own or first for own, first in zip(listed[hosts.rank], listed[0], strict=True)]
+        found = hosts.each(f"open {split}_files", lambda: parallel_map(self._open, states))
+        keys = [catalog.facts["shards"] if catalog else None for catalog in found]
+        on_each_host = hosts.together(f"compare {split}_files", lambda: keys)
+        return [
+            catalog if all(other[at] == keys[at] for other in on_each_host) else None
+            for at, catalog in enumerate(found)
+        ]
 
-        def prepare_own_share() -> None:
-            shards = [*{shard.key: shard for own in plans for shard in own}.values()]
-            self._prepare_missing(shards[hosts.rank :: hosts.size], prepared)
-
-        def complete() -> None:
-            for selection, shards in zip(selections, plans, strict=True):
-                # A host with a store or files of its own finds no catalog from the first.
-                catalog = self._open(selection.state) if hosts.rank else None
-                if not catalog:
-                    self._prepare_missing(shards, prepared)
-                    done = ((shard, found) for shard in shards if (found := prepared[shard.key]))
-                    catalog = build_catalog(selection, done)
-                    catalog.save(self._location(selection.state))
-                catalogs.append(catalog)
-
-        hosts.together(f"find {split}_files", select)
-        if len(set(hosts.together(f"identify {split}_files", plan))) > 1:
+    def _make_catalogs(self, sources: list[Source]) -> list[Catalog]:
+        hosts, split = self.hosts, self.split
+        found = hosts.each(f"find {split}_files", lambda: self._select(sources))
+        selections = hosts.each(f"identify {split}_files", lambda: [*map(self._identified, found)])
+        plans = [plan_shards(each.files, self.options, self.cache_dir) for each in selections]
+        digest = digest_of([[shard.key for plan in plans for shard in plan], self.options.for_ids])
+        if len(set(hosts.together(f"compare the shards of {split}_files", lambda: digest))) > 1:
             raise InputError(f"{split}_files or the tokenizer is not the same on every host.")
-        hosts.together(f"tokenize {split}", prepare_own_share)
-        hosts.together(f"catalog {split}", lambda: None if hosts.rank else complete())
-        hosts.together(f"complete {split}", lambda: complete() if hosts.rank else None)
-        return catalogs
+
+        prepared: dict[str, Prepared | None] = {}
+        distinct = {shard.key: shard for plan in plans for shard in plan}
+        own = list(distinct.values())[hosts.rank :: hosts.size]
+        hosts.each(f"tokenize {split}", lambda: self._prepare_missing(own, prepared))
+
+        def catalog_of(selection: Selection, shards: list[Shard]) -> Catalog:
+            # Only a host with a store or files of its own finds no catalog from the first.
+            if hosts.rank and (catalog := self._open(selection.state)):
+                return catalog
+            self._prepare_missing(shards, prepared)
+            done = [(shard, found) for shard in shards if (found := prepared[shard.key])]
+            catalog = build_catalog(selection, done)
+            catalog.save(self._location(selection.state))
+            return catalog
+
+        return hosts.leader_first(f"catalog {split}", lambda: [*map(catalog_of, selections, plans)])
+
+    def _select(self, sources: list[Source]) -> list[Selection]:
+        selections = [source.select() for source in sources]
+        files = [file for selection in selections for file in selection.files]
+        if isinstance(self.engine, Limited) and sum(f.size for f in files) > self.engine.most_bytes:
+            raise NotPreparedError(f"{self.split}_files is not prepared yet.")
+        if self.hosts.size > 1:  # they divide the hashing, and the store passes the digests on
+            large = [file for file in files if file.size >= REMEMBERED_FROM_BYTES]
+            self._with_digests(large[self.hosts.rank :: self.hosts.size])
+        return selections
 
     def _identified(self, selection: Selection) -> Selection:
         return selection._replace(files=self._with_digests(selection.files))
@@ -205,24 +212,6 @@ def _look_up(
         found = parallel_map(lambda shard: shard.prepared(tokenizer), some)
         prepared |= zip((shard.key for shard in some), found, strict=True)
     return [shard for shard in unknown if not prepared[shard.key]]
-
-
-def _sources(preparation: Preparation, documents: Any) -> list[Source]:
-    config, split, hosts = preparation.config, preparation.split, preparation.hosts
-    has_documents = documents is not None or bool(config.plugins.data_factory)
-    found: list[Any] = []
-    if split == "eval" or not has_documents:
-        arguments = (config, preparation.options, has_documents)
-        hosts.together(f"name {split}_files", lambda: found.extend(find_sources(*arguments)))
-        return found
-    label = "data"
-    if documents is None:
-        hosts.together("call data_factory", lambda: found.append(sequences.from_factory(config)))
-        label, documents = "data_factory", found[0]
-    elif config.data.train_files:
-        problem = "the documents given as `data` would take its place. Give only one of the two"
-        raise config.error(problem, "train_files")
-    return [sequences.sequence_source(documents, label, preparation.options, hosts)]
 
 
 def _share_a_file(catalogs: list[Catalog]) -> bool:

@@ -19,8 +19,8 @@ from durax.data.formats.streams import Advance, ignore_progress
 from durax.data.formats.text import Piece
 from durax.data.formats.token_files import open_token_file
 from durax.data.options import TokenizeOptions
+from durax.data.part_writer import PartWriter, ShardItem, index_token_part
 from durax.data.store.folder import Part, ShardFolder
-from durax.data.store.part_writer import PartWriter, ShardItem, index_token_part
 from durax.data.tokenizer import Tokenizer
 from durax.errors import InputError, RetryableError
 
@@ -159,11 +159,8 @@ def _index_token_file(shard: Shard, advance: Advance, redo: Container[int]) -> N
             part = None if number in redo else folder.finished_part(number)
             if not part:
                 # The few tokens where two pieces of the file meet are copied into the store.
-                copy = folder.tokens(number) if file.place(start, stop)[1] is None else None
-                with (
-                    folder.writing(copy, folder.token_sums(number)) as tokens,
-                    folder.writing(folder.index(number), folder.index_sums(number)) as index,
-                ):
+                is_in_place = file.place(start, stop)[1] is not None
+                with folder.writing(number, is_in_place) as (tokens, index):
                     part = index_token_part(file, start, stop, tokens, index, advance)
                 _commit(shard, folder, number, part)
             parts.append(part)
@@ -187,10 +184,7 @@ def _tokenize(
         number, carried = len(parts), parts[-1].carried if parts else None
         part = None if number in redo else folder.finished_part(number)
         if not part:
-            with (
-                folder.writing(folder.tokens(number), folder.token_sums(number)) as tokens,
-                folder.writing(folder.index(number), folder.index_sums(number)) as index,
-            ):
+            with folder.writing(number) as (tokens, index):
                 writer = PartWriter(tokens, index, dtype, tokenizer, shard.options, carried)
                 own = (batch for _, batch in numbered)
                 for batch, encoded in _encode_ahead(tokenizer, own, max(cores // 2, 2)):
@@ -255,9 +249,7 @@ def _encode_ahead(
     tokenizer: Tokenizer, batches: Iterable[list[ShardItem]], at_once: int
 ) -> Iterator[tuple[list[ShardItem], list[np.ndarray]]]:
     """Keeps the tokenizer's cores busy while this thread parses and writes."""
-    pending: collections.deque[tuple[list[ShardItem], Future[list[np.ndarray]]]] = (
-        collections.deque()
-    )
+    pending = collections.deque[tuple[list[ShardItem], Future[list[np.ndarray]]]]()
     with background.Pool("tokenizer", at_once) as threads:
         for batch in batches:
             texts = [item.content for item in batch if isinstance(item.content, Piece)]

@@ -91,12 +91,16 @@ class ShardFolder:
         self._write("shard.json", parts)
 
     @contextlib.contextmanager
-    def writing(self, target: str | None, sums: str) -> Iterator[ChecksumWriter]:
-        """Write a file and its checksums; with no target, those of bytes that lie elsewhere."""
-        with storage.writing(target) if target else contextlib.nullcontext() as stream:
-            writer = ChecksumWriter(stream)
-            yield writer
-        storage.write_atomically(sums, writer.sums())
+    def writing(
+        self, number: int, is_in_place: bool = False
+    ) -> Iterator[tuple[ChecksumWriter, ChecksumWriter]]:
+        """Write a part's tokens and index. Of tokens that stay in place, only the checksums."""
+        copy = contextlib.nullcontext() if is_in_place else storage.writing(self.tokens(number))
+        with copy as token_stream, storage.writing(self.index(number)) as index_stream:
+            tokens, index = ChecksumWriter(token_stream), ChecksumWriter(index_stream)
+            yield tokens, index
+        storage.write_atomically(self.token_sums(number), tokens.sums())
+        storage.write_atomically(self.index_sums(number), index.sums())
 
     def _write(self, name: str, parts: list[Part]) -> None:
         record = {"version": STORE_VERSION, "parts": [dataclasses.asdict(part) for part in parts]}
