@@ -107,7 +107,9 @@ def test_a_resume_on_changed_data_needs_permission(tmp_path):
 def test_two_hosts_prepare_train_and_evaluate_an_uneven_set_as_one_does(tmp_path):
     for number in range(3):
         write_megatron(tmp_path / f"t{number}", [[list(range(number, 100))]])
-    files = f"{write(tmp_path / 'a.jsonl', DOCUMENTS)},2;{tmp_path}/*.bin,1"
+    pairs = [{"prompt": "p" * size, "completion": "c" * 5} for size in range(3, 25)]
+    (tmp_path / "chat.jsonl").write_text("\n".join(map(json.dumps, pairs)))
+    files = f"{write(tmp_path / 'a.jsonl', DOCUMENTS)},2;{tmp_path}/*.bin,1;{tmp_path}/chat.jsonl,1"
     held_out = write(tmp_path / "b.jsonl", DOCUMENTS[::-1])
     settings = {"eval_files": held_out, "eval_interval": 100, "num_epoch": 2}
     _, alone = train(tmp_path, files, **settings)

@@ -41,9 +41,9 @@ def prepare_split(
 ) -> list[Corpus]:
     """One corpus for each source. Every host calls this; none waits for another that has failed.
 
-    `documents`, or else data_factory's, are trained on without train_files. Where entries of eval_files
-    share a file, a last corpus with an empty name holds each file once. With `recheck`, each shard
-    is looked up although a catalog lists it.
+    `documents`, or else data_factory's, are the training data. Where entries of eval_files share
+    a file, a last corpus with an empty name holds each file once. With `recheck`, each shard is
+    looked up although a catalog lists it.
     """
     options = tokenize_options(config, split, tokenizer)
     preparation = Preparation(config, split, options, tokenizer, hosts, engine)
@@ -83,7 +83,7 @@ class Preparation:
         has_documents = documents is not None or bool(config.plugins.data_factory)
         if self.split == "eval" or not has_documents:
             find = functools.partial(find_sources, config, self.options, has_documents)
-            return hosts.each(f"name {self.split}_files", find)
+            return list(hosts.each(f"name {self.split}_files", find))
         label = "data_factory" if documents is None else "data"
         if config.data.train_files:
             problem = f"the documents from `{label}` would take its place. Give only one of the two"

@@ -129,9 +129,18 @@ def _segment_of(fields: dict[str, Any]) -> Segment:
     cursors = []
     for number, position in enumerate(fields["positions"]):
         source = fields[f"source_{number}"]
-        fixed = [source[key] for key in ("name", "identity", "tokens", "extent", "seed", "block")]
-        trained_tokens = fields["trained_tokens"][number]
-        cursors.append(Cursor(*fixed, tuple(source["row_lengths"]), position, trained_tokens))
+        cursor = Cursor(
+            name=source["name"],
+            identity=source["identity"],
+            tokens=source["tokens"],
+            extent=source["extent"],
+            seed=source["seed"],
+            block=source["block"],
+            row_lengths=tuple(source["row_lengths"]),
+            position=position,
+            trained_tokens=fields["trained_tokens"][number],
+        )
+        cursors.append(cursor)
     members, shares = tuple(fields["members"]), tuple(fields["shares"])
     mixture = MixtureState(fields["length"], tuple(cursors), members, shares)
     return Segment(fields["step"], fields["rows_per_step"], fields["row"], fields["end"], mixture)
