@@ -13,9 +13,9 @@ from durax.checkpoint.checkpointer import Checkpointer
 from durax.checkpoint.folder import CheckpointFolder
 from durax.checkpoint.lock import RunLock
 from durax.config import Config
-from durax.convert import keep_tokenizer
 from durax.convert.adoption import where_the_run_is
 from durax.convert.export import warn_if_not_exportable
+from durax.convert.kept_tokenizer import keep_tokenizer
 from durax.data.fingerprint import write_record
 from durax.logging import EventLog
 from durax.parallel import hosts

@@ -15,6 +15,7 @@ def test_ten_adamw_steps_give_the_losses_of_pytorch(tmp_path):
         load_parameters_path=tmp_path / "llama",
         base_output_directory=tmp_path,
         train_files=tmp_path / "text.txt",
+        tokenizer_path="bytes",
         steps=10,
         global_batch_size=4,
         learning_rate=1e-2,
