@@ -7,6 +7,7 @@ import time
 
 import pytest
 
+from durax import background
 from durax.checkpoint.reading import find_checkpoints
 from durax.logging.json_lines import read_json_lines
 from tests import gcs
@@ -39,7 +40,8 @@ def start(monkeypatch):
 
 
 def assert_exits(job, *codes):
-    logs = [process.communicate(timeout=DEADLINE)[1] for process in job]
+    # Side by side, since a process whose pipe is full would hold the others up.
+    logs = background.parallel_map(lambda process: process.communicate(timeout=DEADLINE)[1], job)
     assert tuple(process.returncode for process in job) == codes, "\n".join(logs)
     return logs
 
