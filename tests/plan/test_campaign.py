@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 import durax
+from durax import storage
 from durax.cli.main import run_command
+from durax.errors import RetryableError
 from durax.plan import campaign as campaigns
 from tests.helpers import read_lines, tiny_arguments, tiny_config
 from tests.trainers import saved_steps, tiny_trainer
@@ -160,3 +162,17 @@ def test_timed_saves_count_towards_the_storage(tmp_path, capsys, hours, settings
     peak = chip_hours / 8 / hours
     plan = planned(capsys, tmp_path, steps=1000, peak_tflops_per_device=peak, **settings)
     assert plan["checkpoints_kept"] == kept
+
+
+def test_a_run_folder_that_cannot_be_read_here_is_planned_as_new(tmp_path, capsys, monkeypatch):
+    names = storage.names
+
+    def unreachable(folder):
+        if str(folder).startswith(str(tmp_path)):
+            raise RetryableError("could not list it")
+        return names(folder)
+
+    monkeypatch.setattr(storage, "names", unreachable)
+    plan = planned(capsys, tmp_path)
+    assert (plan["steps"], plan["steps_done"]) == (6, 0)
+    assert plan["warnings"] == ["This is the plan of a new run, since could not list it"]

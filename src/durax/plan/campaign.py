@@ -113,7 +113,8 @@ def _schedule_with_data(run: DryRun, devices: int, scratch: str) -> RunSchedule:
     if config.plugins.data_factory or hub.names_a_dataset(config.data):
         raise _DataOutOfReach("a plan doesn't call data_factory or download hf_path.")
     if config.origins["tokenizer_path"].is_preset and not (config.train_files or config.phases):
-        raise _DataOutOfReach("train_files is not set.")  # which is worth no tokenizer's download
+        # Its repeats of the default corpus aren't worth the download of a preset's tokenizer.
+        raise _DataOutOfReach("train_files is not set.")
     with contextlib.suppress(DuraxError):
         return run.schedule(devices, Limited(most_bytes=0))  # if all of it has been prepared
 
