@@ -75,6 +75,7 @@ KINDS = {
     "pieces like gemma's": pieces(
         **VERBATIM, add_dummy_prefix=False, user_defined_symbols=["\n", "▁▁", "▁▁▁▁"]
     ),
+    "pieces with a prefix and symbols": pieces(**VERBATIM, user_defined_symbols=["\n", "self"]),
     "default pieces": pieces(),
 }
 
