@@ -50,7 +50,7 @@ def test_phases_that_share_many_files_are_stored_small_and_load(tmp_path):
     first, second = (";".join(f"{name}/part-{n:090}" for n in range(3000)) for name in "ab")
     mixtures = [first, second, second, first, second]
     phases = [{"name": f"p{n}", "steps": 1, "train_files": m} for n, m in enumerate(mixtures)]
-    config = load_config(train_files=first, phases=phases)
+    config = load_config(train_files=first, phases=phases, registry_tags=["t" * 300] * 2)
 
     in_manifest = json.dumps(storable(config))
     assert (in_manifest.count(first), in_manifest.count(second)) == (1, 1)

@@ -110,7 +110,7 @@ class Config(Sections):
         for key, value in self.written().items():
             origin = self.origins[key]
             comment = "" if origin == DEFAULT else f"  # {' '.join(origin.label.split())}"
-            lines.append(f"{key}: {_as_yaml(value)}{comment}")
+            lines.append(f"{key}: {_as_yaml(key, value)}{comment}")
         return "\n".join(lines) + "\n"
 
 
@@ -151,12 +151,12 @@ class _AliasingDumper(yaml.SafeDumper):
         return not (isinstance(data, str) and len(data) > 200)
 
 
-def _as_yaml(value: Any) -> str:
+def _as_yaml(key: str, value: Any) -> str:
     # Double quotes keep text with line breaks, on one line, ahead of the origin comment.
     style = '"' if isinstance(value, str) and not value.isprintable() else None
     flow = yaml.dump(
         [value],
-        Dumper=_AliasingDumper,
+        Dumper=_AliasingDumper if key == "phases" else yaml.SafeDumper,  # or anchors could clash
         default_flow_style=True,
         default_style=style,
         width=float("inf"),
