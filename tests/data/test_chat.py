@@ -139,6 +139,7 @@ def test_a_template_without_generation_tags_gets_the_mask_that_they_would_give(
     assert documents(tmp_path, path, tokenizer_path=tokenizer, **COMPLETION_ONLY) == expected
 
 
+@pytest.mark.slow
 def test_a_published_template(tmp_path):
     try:
         folder = hub.download("HuggingFaceTB/SmolLM2-135M-Instruct", ["tokenizer*", "chat_*"])

@@ -86,7 +86,7 @@ def test_it_also_goes_on_when_the_store_is_lost(unpack, release, name):
 def test_conversations_that_cannot_be_compared_need_the_key_and_keep_their_rows(unpack):
     expected = unpack(SECOND)["chat"]
     shutil.rmtree("runs/token_cache")
-    with pytest.raises(InputError, match=r"conversations of chat.*allow_data_change"):
+    with pytest.raises(InputError, match=r"source chat, conversations.*allow_data_change"):
         check_resume("chat")
     assert targets_of_step_3("chat", "allow_data_change=true") == expected
 
@@ -112,7 +112,7 @@ def test_conversations_that_cannot_be_compared_need_the_key_and_keep_their_rows(
                 "chapter.md is new or was left out",
                 "a space after a CSV's delimiter",
                 "`labels` and masks beside the ids now count",
-                "the conversations of kwargs",
+                "in the source kwargs, conversations now get",
                 "both.jsonl has changed or was misread",
             ],
         ),

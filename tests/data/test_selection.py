@@ -137,6 +137,7 @@ def test_an_empty_entry_of_eval_files_is_left_out_unless_all_are_empty(tmp_path,
     assert "there is no text in empty" in message
 
 
+@pytest.mark.slow
 def test_the_run_records_each_source_once(tmp_path):
     write((folder := tmp_path / "corpus") / "a.jsonl", DOCUMENTS)
     held_out = write(folder / "val.jsonl", ["held out"])

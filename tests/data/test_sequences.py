@@ -50,6 +50,14 @@ def test_lists_of_ids_stay_as_they_are(tmp_path):
     assert corpus.has_token_files and not corpus.is_plain_text
 
 
+def test_rows_are_read_as_those_of_files_are(tmp_path):
+    padded = [{"text": "a", "input_ids": [5, 6, 7, 0], "attention_mask": [1, 1, 1, 0]}]
+    assert_corpus_holds(prepare(tmp_path, "", padded), byte_ids(["a"]))
+    assert_corpus_holds(prepare(tmp_path, "", padded, tokenize_train_data=False), [[5, 6, 7]])
+    both = [{"text": "a", "prompt": "b", "completion": "c"}]
+    assert_corpus_holds(prepare(tmp_path, "", both, use_sft=True), byte_ids(["bc"]))
+
+
 def test_no_default_files_are_held_out_for_them(tmp_path):
     assert not prepare_split(files_config(tmp_path, ""), "eval", ByteTokenizer({}), documents=ROWS)
 

@@ -64,7 +64,7 @@ def changes(saved: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
     for before, after in zip(saved["sources"], now["sources"], strict=False):
         if found := _source_changes(before, after, is_older=saved["version"] == 1):
             more = f" and {len(found) - 5} more" if len(found) > 5 else ""
-            yield f"in train_files, {', '.join(found[:5])}{more}"
+            yield f"in the source {after['name']}, {', '.join(found[:5])}{more}"
 
 
 def write_record(run_dir: str, corpora: Iterable[Corpus]) -> None:
@@ -124,15 +124,14 @@ def _mixture(record: dict[str, Any]) -> str:
 
 def _source_changes(before: dict[str, Any], after: dict[str, Any], is_older: bool) -> list[str]:
     """`is_older` if an earlier release read the source, which may have misread it."""
-    name = after["name"]
     if before["digest"] == after["digest"]:
         if is_older and after.get("may_differ_from_1"):
             return [
-                f"the conversations of {name} now get the ids and the loss mask of transformers, "
+                "conversations now get the ids and the loss mask of transformers, "
                 "which are not those that the token store holds from before"
             ]
         if before.get("tokens", after["tokens"]) != after["tokens"]:
-            return [f"{name} had {before['tokens']:,} tokens and now has {after['tokens']:,}"]
+            return [f"there were {before['tokens']:,} tokens and are now {after['tokens']:,}"]
         return []
     old, new = before.get("options", {}), after.get("options", {})
     found = [reason for reason in new.get("corrections", []) if is_older]
@@ -140,7 +139,7 @@ def _source_changes(before: dict[str, Any], after: dict[str, Any], is_older: boo
         if old[key] != new[key]:
             found.append(f"{key} has changed")
     found += _file_changes(before, after, is_older)
-    return found or [f"the files of {name}, their order or how they are read has changed"]
+    return found or ["the files, their order or how they are read has changed"]
 
 
 def _file_changes(before: dict[str, Any], after: dict[str, Any], is_older: bool) -> list[str]:

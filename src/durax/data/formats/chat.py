@@ -201,6 +201,6 @@ def _marked_copies(message: dict[str, Any]) -> Iterator[dict[str, Any]]:
         yield message | {"content": f"{content}{_MARK}"}
 
 
-def _common_length(first: Sequence[Any], second: Sequence[Any]) -> int:
-    """The length of their common start."""
+def _common_length(first: Any, second: Any) -> int:
+    """The length of the common start of two texts, or of two lists of ids."""
     return len(os.path.commonprefix([first, second]))  # noqa: RUF071
