@@ -224,6 +224,7 @@ dataset_type: files              # files, or synthetic (random tokens, for bench
 dataset_path: ""                 # where relative file patterns start; empty is the working folder
 train_files: ""                  # a glob, a folder or a mixture (a/*.jsonl,0.7;b,0.3); empty trains on Python's own source
 eval_files: ""                   # the held-out files
+eval_on_training_data: false     # let eval_files be a whole training source, to measure how well it is memorized
 exclude_files: []                # files that a folder or a wildcard should leave out, such as *.pdf;raw
 train_data_columns: [text]       # the field that holds a training document's text
 eval_data_columns: [text]        # the same for evaluation

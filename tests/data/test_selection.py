@@ -110,6 +110,9 @@ def test_a_held_out_file_is_never_trained_on_under_any_name(tmp_path, key):
     assert_reads(tmp_path, folder, ["one", "two", "two", "two"])
     assert_reads(tmp_path, folder, ["one"], **{key: held_out})
     assert_reads(tmp_path, "corpus", ["one"], dataset_path=tmp_path, **{key: "corpus/v*"})
+    on_purpose = {key: held_out, "eval_on_training_data": True}
+    assert_reads(tmp_path, held_out, ["two"], **on_purpose)
+    assert_reads(tmp_path, folder, ["one"], **on_purpose)
     assert f"since {held_out} is held out" in refusal(tmp_path, held_out, **{key: held_out})
 
 

@@ -87,7 +87,8 @@ def test_held_out_files_count_by_their_content(tmp_path):
             assert trainer.fit(2).reason in ("steps", "completed")
         return [list(changed) for _, changed in changes(trainer.run_dir)]
 
-    attempt("a.txt", "abc" * 100)
+    (tmp_path / "a.txt").write_text("cba" * 100)
+    attempt("held_out.txt", "abc" * 100)
     assert attempt("moved.txt", "abc" * 100) == [["eval_files"]]
     assert attempt("moved.txt", "abd" * 100) == [["eval_files"], ["evaluated_data"]]
 

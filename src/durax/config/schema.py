@@ -207,6 +207,7 @@ class DataConfig(Section):
     dataset_path: OptionalText
     train_files: FilePatterns
     eval_files: FilePatterns
+    eval_on_training_data: bool
     exclude_files: FileList
     train_data_columns: Annotated[TextList, Field(min_length=1)]
     eval_data_columns: Annotated[TextList, Field(min_length=1)]

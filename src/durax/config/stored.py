@@ -89,11 +89,13 @@ def from_version_1(old: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _guesses_of_version_1(values: Mapping[str, Any]) -> dict[str, Any]:
-    """What its releases assumed of token files and tiktoken files, and a config now has to say."""
+    """What its releases assumed of the data and the tokenizer, and a config now has to say."""
     vocab_size = str(values.get("vocab_size"))
     if not vocab_size.isdigit() or values.get("dataset_type") != "files":
         return {}  # only a run's own config has both
     guesses: dict[str, Any] = {"token_dtype": values.get("token_dtype") or "uint16"}
+    if values.get("eval_files"):
+        guesses["eval_on_training_data"] = True
     if values.get("tokenizer_path") != "bytes":
         guesses["tiktoken_family"] = "llama3"
     elif _BYTE_IDS < int(vocab_size) <= _LARGEST_PADDED_GPT2:

@@ -92,12 +92,14 @@ class FileSource(Source):
             files |= {file.location: file for file in data}
 
         held_out = self._among_held_out(list(files.values()))
+        if len(held_out) == len(files):
+            if not self.config.data.eval_on_training_data:
+                raise InputError(
+                    f"{key}: nothing is left of {self.name} to train on, since {held_out[0]} is "
+                    "held out. Hold out other files, or set eval_on_training_data=true."
+                )
+            held_out = []
         kept = [file for file in files.values() if file.location not in held_out]
-        if not kept:
-            raise InputError(
-                f"{key}: nothing is left of {self.name} to train on, since {held_out[0]} is "
-                "held out. Name other files with eval_files, hf_eval_split or eval_tasks."
-            )
         kept = background.parallel_map(lambda file: selection.inspect(file, self.options), kept)
         left_out = {"side files": side_files, "held-out files": held_out}
         return Selection(kept, left_out, self._state_of(listings))
@@ -133,7 +135,8 @@ class FileSource(Source):
         return [file.location for file, is_found in zip(files, found, strict=False) if is_found]
 
     def _state_of(self, listings: Iterable[Listing]) -> str:
-        digest = hashlib.sha256(repr(self.patterns).encode())
+        settings = self.patterns, self.config.data.eval_on_training_data
+        digest = hashlib.sha256(repr(settings).encode())
         for listing in [*listings, Listing(list(self.held_out), [])]:
             for file in listing.matches + listing.indexes:
                 digest.update(repr(tuple(file)).encode())
