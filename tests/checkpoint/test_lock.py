@@ -126,3 +126,31 @@ def test_a_name_that_the_mount_refused_is_written_again(tmp_path, monkeypatch, f
     newer.acquire()
     newer.confirm()
     assert (tmp_path / ".lock").read_bytes() != older_name
+
+
+@pytest.mark.parametrize("flock", [fcntl.flock, no_locks], ids=["locks", "none"])
+def test_a_launchers_next_attempt_takes_over_at_once_and_for_good(tmp_path, monkeypatch, flock):
+    def attempt(name):
+        monkeypatch.setenv("DURAX_ATTEMPT", name)
+        (lock := RunLock(str(tmp_path))).acquire()
+        return lock
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    ninth = attempt("launch.9")
+    # Any wait for the holder, which is alive, would now outlast the test.
+    monkeypatch.setattr(locks, "_SECONDS_BETWEEN_LOOKS", 10**6)
+    tenth = attempt("launch.10")
+    with pytest.raises(DuraxError, match="a newer job"):
+        ninth.confirm()
+    with pytest.raises(InputError, match=r"another job .*attempt launch\.10"):
+        attempt("launch.8")
+    tenth.confirm()
+
+
+def test_another_launch_is_refused_like_any_job(tmp_path, monkeypatch):
+    monkeypatch.setenv("DURAX_ATTEMPT", "one.1")
+    (first := RunLock(str(tmp_path))).acquire()
+    monkeypatch.setenv("DURAX_ATTEMPT", "other.2")
+    with pytest.raises(InputError, match="another job"):
+        RunLock(str(tmp_path)).acquire()
+    first.confirm()

@@ -3,6 +3,9 @@
 The holder's name is in the folder's .lock, and a job that finds another name there stops. That
 also stops one that was suspended while its folder was removed. Where the kernel has a lock, it
 refuses a second job before that can write its name.
+
+A launcher that restarts a job sets DURAX_ATTEMPT=LAUNCH.NUMBER. A later attempt of one launch takes
+the folder without looking for signs of life, since the launcher has given the earlier one up.
 """
 
 import contextlib
@@ -81,6 +84,9 @@ class _Claim:
         self.loss = ""  # why this job no longer holds the folder
         self._run_dir, self._path = run_dir, f"{run_dir}/.lock"
         self._name = f"process {os.getpid()} on {socket.gethostname()}, {uuid.uuid4().hex[:8]}"
+        self._launch, _, self._attempt = os.environ.get("DURAX_ATTEMPT", "").rpartition(".")
+        if self._launch:
+            self._name += f", attempt {self._launch}.{self._attempt}"
         self._process_id, self._looked_at = os.getpid(), time.monotonic()
         self._released = threading.Event()
 
@@ -118,6 +124,15 @@ class _Claim:
 
     def _holder(self) -> str:
         return (self._read() or b"").decode(errors="replace")
+
+    def _is_given_up(self, holder: str) -> bool:
+        """Whether the holder is an earlier attempt. An attempt that wakes too late is refused."""
+        theirs = holder.partition(f", attempt {self._launch}.")[2]
+        if not (theirs.isdecimal() and self._attempt.isdecimal()):
+            return False
+        if int(theirs) > int(self._attempt):
+            self._refuse()
+        return int(theirs) < int(self._attempt)
 
     def _read(self) -> bytes | None:
         return storage.read_or_none(self._path)
@@ -157,12 +172,16 @@ class _OnDisk(_Claim):
             raise
 
     def _take(self, take_over: bool) -> None:
-        if not _happens_within(_SECONDS_FOR_A_KILLED_JOB_TO_GO, self._try_kernel_lock):
-            self._displace_if_frozen(take_over)
+        is_given_up = self._is_given_up(self._holder())
+        if is_given_up:
+            self._displace()
+        elif not _happens_within(_SECONDS_FOR_A_KILLED_JOB_TO_GO, self._try_kernel_lock):
+            self._refuse_unless_frozen(take_over)
+            self._displace()
         # A mount may have no locks, or, like gcsfuse, locks that only this host knows of.
         earlier = self._holder()
         is_from_this_host = earlier.partition(",")[0].endswith(f" on {socket.gethostname()}")
-        may_live = earlier and not (self._has_locks and is_from_this_host)
+        may_live = earlier and not is_given_up and not (self._has_locks and is_from_this_host)
         if may_live and not take_over and self._is_touched():
             self._refuse()
         try:
@@ -176,14 +195,15 @@ class _OnDisk(_Claim):
         if may_live and take_over:
             time.sleep(1.5 * _SECONDS_BETWEEN_LOOKS)  # lets a live older job notice
 
-    def _displace_if_frozen(self, take_over: bool) -> None:
-        holder = self._holder()
+    def _refuse_unless_frozen(self, take_over: bool) -> None:
         # A name without the random part is Durax 0.1's, which neither touches the file nor looks.
-        if not take_over or ", " not in holder or self._is_touched():
+        if not take_over or ", " not in self._holder() or self._is_touched():
             self._refuse()
+
+    def _displace(self) -> None:
         if not self._try_kernel_lock():
             logger.warning(
-                "%s holds %s, but is frozen. This job takes over.", holder, self._run_dir
+                "%s holds %s, but is frozen. This job takes over.", self._holder(), self._run_dir
             )
             self._file.close()
             os.unlink(self._path)  # the frozen job keeps its lock, on a file that is gone
@@ -231,7 +251,7 @@ class _InBucket(_Claim):
     """The newer job wins. A live holder shows by removing a knock, so it writes nothing unasked."""
 
     def take(self, take_over: bool) -> None:
-        may_live = self._holder()
+        may_live = (earlier := self._holder()) and not self._is_given_up(earlier)
         if may_live and not take_over and self._answers_a_knock():
             self._refuse()
         storage.write_atomically(self._path, self._name.encode())
