@@ -1,5 +1,7 @@
+import dataclasses
 import math
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -131,3 +133,21 @@ def test_a_save_with_non_finite_gradients_stays_while_it_is_the_newest_and_evict
     saves = [Save(1, ["period"], {}), Save(2, ["preemption", "nonfinite"], {})]
     assert policy.expired(saves) == []
     assert policy.expired([*saves, Save(3, ["period"], {})]) == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("setting", "save_seconds", "between_failures", "period"),
+    [
+        ("auto", 2, None, 900),
+        ("auto", 2, 10_000, 200),
+        ("auto", math.inf, 10_000, 60),
+        ("auto", 2, 100, 60),
+        ("auto", 200, 10_000, 900),
+        (500, 2, 10_000, 500),
+    ],
+)
+def test_autosaves_follow_the_rate_of_failures(setting, save_seconds, between_failures, period):
+    policy = make_policy(checkpoint_period_seconds=setting)
+    policy = dataclasses.replace(policy, seconds_between_failures=between_failures)
+    due = [policy.timers_due(Timers(0, 0), now, save_seconds)[0] for now in (period - 1, period)]
+    assert due == [False, True]

@@ -91,6 +91,13 @@ class Checkpointer:
         """Scores up to this step were measured under other settings, so they no longer rank."""
         self._retention.policy = dataclasses.replace(self._retention.policy, ranked_after=step)
 
+    def expect_failures(self, seconds_between: float) -> None:
+        """Autosave as often as pays at this rate of failures."""
+        policy = self._retention.policy
+        self._retention.policy = dataclasses.replace(
+            policy, seconds_between_failures=seconds_between
+        )
+
     def newest_manifest(self) -> Manifest | None:
         """That of the newest checkpoint in either tier. No array is read or checked."""
 
@@ -138,7 +145,8 @@ class Checkpointer:
         """Whether a timed save and a timed backup fell due. Only process 0 says so, and once."""
         if hosts.index() > 0 or self._durable.pending:  # behind a slow save, it would only block
             return False, False
-        rolling, backup = self._retention.policy.timers_due(self._timers, now := self._clock())
+        now, save_seconds = self._clock(), self._durable.quickest_seconds
+        rolling, backup = self._retention.policy.timers_due(self._timers, now, save_seconds)
         self._timers = self._timers.restarted(now, rolling, backup)
         return rolling, backup
 

@@ -37,7 +37,7 @@ class DurableTier(Tier):
         self.unreported: list[CheckpointInfo] = []  # committed, and so far unknown to the caller
         self._run_dir, self._emit = run_dir, emit
         self._saving: Task[CheckpointInfo] | None = None
-        self._quickest_seconds = math.inf
+        self.quickest_seconds = math.inf
 
     def open(self) -> None:
         """Clear what a killed job left, and learn which checkpoints there are."""
@@ -91,7 +91,7 @@ class DurableTier(Tier):
             if is_synchronous:
                 self._announce(request, waited, is_synchronous)
             info, seconds = written.info(self.folder.path(step)), time.time() - request.started
-            self._quickest_seconds = min(seconds, self._quickest_seconds)
+            self.quickest_seconds = min(seconds, self.quickest_seconds)
             self._emit("commit", step, bytes=info.bytes, seconds=seconds, path=info.path)
             self.retention.prune(spared)
             return info
@@ -117,7 +117,7 @@ class DurableTier(Tier):
 
     def is_stuck(self) -> bool:
         """Wait for the save in progress, but only for as long as a healthy one might take."""
-        usual = 0.0 if math.isinf(self._quickest_seconds) else self._quickest_seconds
+        usual = 0.0 if math.isinf(self.quickest_seconds) else self.quickest_seconds
         limit = max(STUCK_SECONDS, STUCK_FACTOR * usual)
         return self._saving is not None and not self._saving.ends_within(limit)
 

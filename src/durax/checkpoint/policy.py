@@ -12,6 +12,7 @@ PERIOD, TIMER, BACKUP, BEST = "period", "timer", "backup", "best"
 PHASE, PREEMPTION, SET_PARAMS = "phase", "preemption", "set_params"
 # With checkpoint_period_seconds=auto. Nobody asked for these, so they push no other save out.
 AUTOSAVE, AUTOSAVE_SECONDS, AUTOSAVES_TO_KEEP = "autosave", 900.0, 2
+SHORTEST_AUTOSAVE_SECONDS = 60.0
 ROUTINE = {PERIOD, TIMER, AUTOSAVE}  # a later step serves as well
 LOCAL = "local"  # for each host's own disk; no durable checkpoint carries it
 PERMANENT = {BACKUP, PHASE}
@@ -55,13 +56,28 @@ class Policy:
     checkpoint: CheckpointConfig
     evaluation: EvaluationConfig
     ranked_after: int = -1  # scores up to this step were measured under other settings
+    seconds_between_failures: float | None = None  # where a launcher keeps count
 
-    def timers_due(self, timers: Timers, now: float) -> tuple[bool, bool]:
+    def timers_due(
+        self, timers: Timers, now: float, save_seconds: float = math.inf
+    ) -> tuple[bool, bool]:
+        """`save_seconds` is how long a save takes, and infinite until one has been made."""
         period = self.checkpoint.checkpoint_period_seconds
+        if period == "auto":
+            period = self._autosave_seconds(save_seconds)
         return (
-            0 < (AUTOSAVE_SECONDS if period == "auto" else period) <= now - timers.rolling,
+            0 < period <= now - timers.rolling,
             0 < self.checkpoint.checkpoint_backup_period_seconds <= now - timers.backup,
         )
+
+    def _autosave_seconds(self, save_seconds: float) -> float:
+        if self.seconds_between_failures is None:
+            return AUTOSAVE_SECONDS
+        if math.isinf(save_seconds):
+            return SHORTEST_AUTOSAVE_SECONDS
+        # Young's period: the least time in saves and in lost work together.
+        best = math.sqrt(2 * save_seconds * self.seconds_between_failures)
+        return min(max(best, SHORTEST_AUTOSAVE_SECONDS), AUTOSAVE_SECONDS)
 
     def reasons(
         self,
