@@ -311,13 +311,18 @@ compile_topology: ""             # the hardware that durax plan compiles for, su
 compile_topology_num_slices: 1   # how many such slices
 plan_mfu: 0.5                    # the utilization that the plan's time estimate assumes
 plan_network_gbps: 0             # gigabits a second from each device to other nodes or slices; 0 takes the machine type's
-launch_cluster: ""               # the GKE cluster, or the Slurm cluster
+launch_cluster: ""               # the GKE or Slurm cluster; for SkyPilot, cloud[/region[/zone]]
 launch_project: ""               # its Google Cloud project
 launch_zone: ""                  # its zone
-launch_image: ""                 # the container image, built from the Dockerfile
+launch_image: ""                 # the container image, built from the Dockerfile; on Slurm also a .sqsh or .sif file
 launch_accelerator: ""           # XPK's name for the machines, such as v5litepod-256 or h100-80gb-8
 launch_num_slices: 1             # TPU slices
-launch_num_nodes: 1              # GPU or Slurm nodes
+launch_num_nodes: 1              # GPU or CPU nodes to train on
+launch_min_nodes: 0              # the fewest to go on with after a loss; 0 is all on Slurm, and on Ray as few as the mesh allows
+launch_spare_nodes: 0            # further nodes that stand by in a Slurm allocation
+launch_spot: false               # SkyPilot rents spot machines
+launch_queue: ""                 # the Kueue LocalQueue in which the job waits
+launch_check_storage: true       # a launch looks at the run folder and the data first; false if only the nodes see them
 launch_max_restarts: 10          # restarts after a preemption or exit 42
 launch_grace_seconds: 120        # time between SIGTERM and SIGKILL, in which the run saves
 launch_namespace: ""             # the Kubernetes namespace; empty takes kubectl's

@@ -319,6 +319,11 @@ class LaunchConfig(Section):
     launch_accelerator: OptionalText
     launch_num_slices: Size
     launch_num_nodes: Size
+    launch_min_nodes: Count
+    launch_spare_nodes: Count
+    launch_spot: bool
+    launch_queue: OptionalText
+    launch_check_storage: bool
     launch_max_restarts: Count
     launch_grace_seconds: Size
     launch_namespace: OptionalText

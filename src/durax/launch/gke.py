@@ -95,7 +95,7 @@ def check_storage(config: Config) -> None:
 
 def unpacking_commands(config: Config) -> list[str]:
     """Bash that writes the user's modules into the job's working folder. None is imported here."""
-    files = _local_files(config) if config.launch.launch_send_plugins else {}
+    files = plugin_files(config) if config.launch.launch_send_plugins else {}
     if not files:
         return []
     packed = _pack(files) if len(files) <= _MOST_FILES else None
@@ -110,7 +110,7 @@ def unpacking_commands(config: Config) -> list[str]:
     return [f"echo {packed} | base64 -d | tar -xz"]
 
 
-def _local_files(config: Config) -> dict[str, Path]:
+def plugin_files(config: Config) -> dict[str, Path]:
     """The source of each plug-in, and of all that it imports from the same folders."""
     folders = [*filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)), os.getcwd()]
     waiting = [name.partition(":")[0] for name in _plugins(config)]

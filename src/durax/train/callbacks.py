@@ -17,6 +17,7 @@ from durax.errors import InputError
 from durax.logging.profiler import Profiler
 from durax.logging.progress import Progress
 from durax.logging.trackers import TensorBoard, WeightsAndBiases
+from durax.train.recovery import RecoveryEvent, announced_recovery
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +34,8 @@ def built_in(config: Config, process_index: int) -> list[Callback]:
 
 def _built_in(config: Config) -> Iterator[Callback]:
     yield Progress(config.run.log_period)
+    if recovery := announced_recovery():
+        yield RecoveryEvent(recovery)
     if config.run.enable_tensorboard:
         yield TensorBoard(config)
     if config.run.enable_wandb:

@@ -21,6 +21,7 @@ from durax.eval.evaluator import Evaluator, evaluating_phase, load_evaluator
 from durax.model.execution import Execution
 from durax.parallel.mesh import create_mesh
 from durax.parallel.watchdog import Work
+from durax.train.recovery import devices_at_full_size
 from durax.train.schedule import Span
 from durax.train.step import TrainStep
 
@@ -114,7 +115,7 @@ def set_up_phases(
     datasets = load_data_of_phases(phases, plugins.data)
     config = with_vocabulary(config, datasets[0].vocab_size)
     if config.execution.batch_devices is None:
-        config = config.updated({"batch_devices": meshes[0].size}, DEFAULT)
+        config = config.updated({"batch_devices": devices_at_full_size(meshes[0].size)}, DEFAULT)
     phases = read_phases(config)
     note("compiling", "the choice of kernels")
     programs = programs_of(phases, meshes[0], plugins, earlier_kernels)
