@@ -52,6 +52,9 @@ class Callback:
     def on_checkpoint(self, trainer: Trainer, status: Status) -> None:
         """When `status.checkpoint` has become durable, which may be some steps after its save."""
 
+    def on_event(self, trainer: Trainer, event: Mapping[str, Any]) -> None:
+        """A line of events.jsonl. Whichever thread emitted it, it comes before the next hook."""
+
     def on_fit_end(self, trainer: Trainer, status: Status) -> None:
         """After the last step and the last commit; `status.reason` says why."""
 

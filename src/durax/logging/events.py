@@ -1,5 +1,6 @@
 """A run's events: one record each, sent to every place that the config asks for."""
 
+import collections
 import contextlib
 import logging
 import os
@@ -39,6 +40,7 @@ class EventLog:
         self._file: JsonLinesWriter | None = None
         self._logs_lines = config.enable_checkpoint_standard_logger and process_index == 0
         self._warned = False
+        self._untaken: collections.deque[dict[str, Any]] = collections.deque(maxlen=10_000)
         # On every process, so that missing credentials end them all with the same message.
         cloud = [CloudLog(job_name, config)] if config.enable_checkpoint_cloud_logger else []
         if process_index == 0:
@@ -52,6 +54,7 @@ class EventLog:
         header = {"event_type": event_type, "step": step, **self._common, "time": time.time()}
         record = plain(header | fields | {"format_version": FORMAT_VERSION})
         self._for_each_sink(lambda sink: sink.write(record))
+        self._untaken.append(record)
         if self._logs_lines:
             _log_line(to_json(record))
         if event_type == "preemption":
@@ -60,6 +63,10 @@ class EventLog:
             batching.clear_exit_deadline()
         elif event_type == "commit" and self._file:
             self._file.store()
+
+    def take_new(self) -> list[dict[str, Any]]:
+        """This process's events since the last call, for the callbacks."""
+        return [self._untaken.popleft() for _ in range(len(self._untaken))]
 
     def flush(self) -> None:
         self._for_each_sink(lambda sink: sink.flush())

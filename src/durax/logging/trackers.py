@@ -25,7 +25,7 @@ class TrackedStep(NamedTuple):
     step: int
     time: float
     metrics: Mapping[str, float]
-    is_evaluation: bool
+    is_addition: bool  # to a step that has been sent: an evaluation, or a program's own metrics
 
 
 class Tracker(Callback, abc.ABC):
@@ -49,6 +49,9 @@ class Tracker(Callback, abc.ABC):
 
     def on_eval_end(self, trainer: Trainer, status: Status) -> None:
         self._put(status, is_evaluation=True)
+
+    def add(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._queue.put(TrackedStep(step, time.time(), metrics, is_addition=True))
 
     def close(self) -> None:
         self._queue.close()
@@ -105,7 +108,9 @@ def _encode_events(records: list[TrackedStep], last_step: float, with_header: bo
 
     events = [Event(wall_time=time.time(), file_version="brain.Event:2")] if with_header else []
     for record in records:
-        first_new_step = record.step + 1 if record.is_evaluation and record.step else record.step
+        starts_afresh = record.step == 0 and last_step > 0
+        keeps_its_step = record.is_addition and not starts_afresh
+        first_new_step = record.step + 1 if keeps_its_step else record.step
         if first_new_step <= last_step:
             # After a resume or a rollback, this makes TensorBoard forget the steps from here on.
             start = SessionLog(status=SessionLog.START)
@@ -120,7 +125,7 @@ def _encode_events(records: list[TrackedStep], last_step: float, with_header: bo
     return content.getvalue()
 
 
-_END_OF_RUN = TrackedStep(-1, math.inf, {}, is_evaluation=False)
+_END_OF_RUN = TrackedStep(-1, math.inf, {}, is_addition=False)
 
 
 class WeightsAndBiases(Tracker):

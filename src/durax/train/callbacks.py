@@ -16,7 +16,7 @@ from durax.convert.registry.upload import Upload
 from durax.errors import InputError
 from durax.logging.profiler import Profiler
 from durax.logging.progress import Progress
-from durax.logging.trackers import TensorBoard, WeightsAndBiases
+from durax.logging.trackers import TensorBoard, Tracker, WeightsAndBiases
 from durax.train.recovery import RecoveryEvent, announced_recovery
 
 logger = logging.getLogger(__name__)
@@ -91,10 +91,18 @@ class CallbackList:
 
     def call(self, hook: str, **changes: Any) -> None:
         """Call this hook of each callback, after these changes to the status."""
+        if hook != "on_fit_start":  # it comes first, so that a callback can set itself up there
+            self._announce_events()
         self.update_status(**changes)
         for name, callback in self._callbacks.items():
             with self._guarded(f"{name}.{hook}", callback.critical):
                 getattr(callback, hook)(self._trainer, self.status)
+
+    def track(self, metrics: Mapping[str, float]) -> None:
+        """Send a program's own metrics to the trackers."""
+        for callback in self._callbacks.values():
+            if isinstance(callback, Tracker):
+                callback.add(self.status.step, metrics)
 
     def fail(self, error: Exception) -> None:
         """End the fit with this error, once the run is saved. The first one counts."""
@@ -131,9 +139,17 @@ class CallbackList:
         self.load_state_dict(_as_json(self._first_states) | dict(states))
 
     def close(self) -> None:
-        for name, callback in self._callbacks.items():
+        for name, callback in list(self._callbacks.items()):
+            self._announce_events(is_closing=True)  # uploads go on until their callback closes
             with self._guarded(f"{name}.close", is_critical=False):
                 callback.close()
+            del self._callbacks[name]
+
+    def _announce_events(self, is_closing: bool = False) -> None:
+        for event in self._trainer.events.take_new():
+            for name, callback in self._callbacks.items():
+                with self._guarded(f"{name}.on_event", callback.critical and not is_closing):
+                    callback.on_event(self._trainer, dict(event))
 
     @contextlib.contextmanager
     def _guarded(self, source: str, is_critical: bool) -> Iterator[None]:

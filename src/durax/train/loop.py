@@ -3,7 +3,6 @@
 import logging
 import math
 import time
-from collections.abc import Callable
 
 from durax.data.batch import Batch
 from durax.errors import DuraxError
@@ -17,22 +16,19 @@ from durax.train.prefetch import Prefetcher
 from durax.train.rollback import roll_back
 from durax.train.saving import Saver
 from durax.train.startup import OpenRun
-from durax.train.stop_flags import Flags, StopFlags
+from durax.train.stop_flags import Flags, Requests, StopFlags
 
 logger = logging.getLogger(__name__)
+
+_EVAL_SECONDS = "perf/eval_time_seconds"
 
 
 class Loop:
     def __init__(
-        self,
-        run: OpenRun,
-        callbacks: CallbackList,
-        evaluators: UserEvaluators,
-        is_stop_requested: Callable[[], bool],
+        self, run: OpenRun, callbacks: CallbackList, evaluators: UserEvaluators, requests: Requests
     ) -> None:
         self._run, self._state, self._metrics = run, run.state, run.metrics
-        self._callbacks, self._evaluators = callbacks, evaluators
-        self._is_stop_requested = is_stop_requested
+        self._callbacks, self._evaluators, self._requests = callbacks, evaluators, requests
         self._saver = Saver(run, callbacks.state_dict)
         self.flags = StopFlags(run.state.setup.mesh, self._own_flags)
         self.watchdog = Watchdog(run.state.config, self.record_stall, self._before_exit)
@@ -57,7 +53,7 @@ class Loop:
         """Train to the end of the next step's phase, unless the fit ends first."""
         state = self._state
         end = min(state.schedule.span_of(state.step + 1).end, self._last_step)
-        if reasons := self._saver.reasons_to_save(self.flags.take_timers):
+        if reasons := self._saver.reasons_to_save(self.flags.take):
             self._save(reasons)
 
         with Prefetcher(state.next_setup, state.schedule, state.step, end) as batches:
@@ -70,9 +66,11 @@ class Loop:
                 self._prefetch(batches)
                 self._announce_checkpoints(wait=False)
                 self.flags.exchange()
+                if self._evaluation_is_due():  # on a request that has just come in
+                    self._evaluate()
                 if state.step == end or self._reason_to_stop():
                     break
-                if reasons := self._saver.reasons_to_save(self.flags.take_timers):
+                if reasons := self._saver.reasons_to_save(self.flags.take):
                     self._save(reasons)
         self._log_all()
 
@@ -83,7 +81,7 @@ class Loop:
         if self._state.step == self._last_step:
             self._state.record_end_of_fit()
         while reason != saved_for:
-            if reasons := self._saver.reasons_to_save(self.flags.take_timers, ending=reason):
+            if reasons := self._saver.reasons_to_save(self.flags.take, ending=reason):
                 self._save(reasons, is_last=True)
             self._announce_checkpoints(wait=True)
             saved_for, reason = reason, self._agree_on_ending()
@@ -166,8 +164,20 @@ class Loop:
         if not (step == state.step and self._evaluation_is_due()):  # its scores join its line
             self._end_step()
 
+    def record_logged(self) -> None:
+        """Put what `Trainer.log` was given on the latest step's line, or else on one of its own."""
+        step = self._callbacks.status.step
+        while self._metrics.logged:
+            metrics = self._metrics.logged.popleft()
+            joins_a_line = self._metrics.has_waiting_line(step)
+            self._metrics.add(step, metrics)
+            self._callbacks.track(metrics)
+            if not joins_a_line:
+                self._metrics.write()
+
     def _write_metrics(self) -> None:
         with self._callbacks.failing_after_a_save():
+            self.record_logged()
             self._metrics.write()
 
     def _end_step(self) -> None:
@@ -192,13 +202,19 @@ class Loop:
 
     # ---- Evaluate
 
+    def can_evaluate(self) -> bool:
+        return bool(self._state.setup.evaluator or self._evaluators)
+
     def _has_evaluations(self) -> bool:
-        has_any = bool(self._state.setup.evaluator or self._evaluators)
-        return has_any and self._state.config.evaluation.eval_interval > 0
+        return self.can_evaluate() and self._state.config.evaluation.eval_interval > 0
 
     def _evaluation_is_due(self) -> bool:
+        is_requested = bool(self.flags.agreed.evaluation_requested) and self.can_evaluate()
+        return (is_requested or self._regular_evaluation_is_due()) and not self._is_interrupted()
+
+    def _regular_evaluation_is_due(self) -> bool:
         state = self._state
-        if state.progress.evaluated_step >= state.step or self._is_interrupted():
+        if state.progress.evaluated_step >= state.step:
             return False
         is_due = state.is_scheduled_for_evaluation() or state.step >= self._last_step
         return is_due and self._has_evaluations()
@@ -206,15 +222,21 @@ class Loop:
     def _evaluate(self) -> None:
         state, callbacks = self._state, self._callbacks
         self._log_all()  # the next step would take these weights
+        self.flags.take("evaluation_requested")
+        if _EVAL_SECONDS in state.measured:
+            return  # the request came just after these weights were scored
         activity, started = callbacks.status.state, time.perf_counter()
         callbacks.update_status(state="evaluating")
         scores = self._score()
         callbacks.update_status(state=activity)
         if scores is not None:
-            scores["perf/eval_time_seconds"] = time.perf_counter() - started
-            state.record_evaluation(scores)
-            self._check_monitored(state.measured)
-            self._metrics.add(state.step, state.measured)
+            scores[_EVAL_SECONDS] = time.perf_counter() - started
+            if self._regular_evaluation_is_due():
+                state.record_evaluation(scores)
+                self._check_monitored(state.measured)
+            else:
+                state.record_extra_evaluation(scores)
+            self._metrics.add(state.step, state.measured | scores)
             self._write_metrics()
             callbacks.call("on_eval_end", metrics=state.progress.metrics)
         self._end_step()
@@ -267,7 +289,9 @@ class Loop:
         failure = self._callbacks.failure
         exit_code = getattr(failure, "exit_code", DuraxError.exit_code) if failure else 0
         timers = self._run.checkpointer.timers()
-        return Flags(signals.received(), self._is_stop_requested(), exit_code, *timers)
+        requests = self._requests.take_save_and_evaluation()
+        stop = self._requests.stop.is_set()
+        return Flags(signals.received(), stop, exit_code, *timers, *requests)
 
     def _is_interrupted(self) -> bool:
         return bool(self.flags.agreed.failed or self.flags.agreed.signal)

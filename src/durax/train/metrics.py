@@ -38,6 +38,7 @@ class MetricsLog:
                 self._writers.append(JsonLinesWriter(copy, optional=True))
         self.running: deque[RunningStep] = deque()
         self.seconds_per_step = 0.0  # smoothed
+        self.logged: deque[Mapping[str, float]] = deque()  # by `Trainer.log`, from any thread
         self._unwritten: list[dict[str, Any]] = []
         self._flops_per_token: dict[TrainStep, float] = {}
         self._last_finished = 0.0
@@ -84,9 +85,12 @@ class MetricsLog:
 
     def add(self, step: int, metrics: Mapping[str, float]) -> None:
         """Put these on the step's line if that is still waiting, or else on a new one."""
-        if not self._unwritten or self._unwritten[-1]["step"] != step:
+        if not self.has_waiting_line(step):
             self._unwritten.append({"step": step, "time": time.time()})
         self._unwritten[-1] |= plain(metrics)
+
+    def has_waiting_line(self, step: int) -> bool:
+        return bool(self._unwritten) and self._unwritten[-1]["step"] == step
 
     def write(self, earlier_lines: Sequence[dict[str, Any]] = ()) -> None:
         """Write the lines that wait. One that the file refuses goes on waiting."""

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from concurrent import futures
 from typing import Any
 
@@ -36,7 +36,7 @@ class Saver:
         self._checkpointer.mark_good(-1)  # from now on, no save is good until it has shown it
 
     def reasons_to_save(
-        self, take_timers: Callable[[], Sequence[int]], ending: str | None = None
+        self, take_flag: Callable[[str], bool], ending: str | None = None
     ) -> list[str]:
         """Why the state should be saved now. `ending` is why the fit ends, if it does."""
         state = self._state
@@ -45,11 +45,15 @@ class Saver:
         # Weights from a program replace this step's checkpoint only if no step follows them.
         if state.has_untried_weights and not ending:
             return []
+        is_requested = take_flag("save_requested")
         if state.is_saved:
             return [PHASE] if not ending and self._lacks_phase_checkpoint() else []
 
         scores = state.measured if state.progress.evaluated_step == state.step else None
-        reasons = self._postponed + self._checkpointer.reasons(state.step, take_timers(), scores)
+        timers = take_flag("timed_save"), take_flag("timed_backup")
+        reasons = self._postponed + self._checkpointer.reasons(state.step, timers, scores)
+        if is_requested:
+            reasons.append("request")
         if state.schedule.ends_a_phase(state.step):
             reasons.append(PHASE)
         last = ending and _LAST_SAVE.get(ending, "stop")
@@ -151,7 +155,7 @@ class Saver:
             step, metrics = self._metrics.read(state.schedule)
             state.record_step(step, metrics)
             state.check_for_divergence(step, metrics)
-        if reasons := self.reasons_to_save(lambda: (0, 0), ending="error"):
+        if reasons := self.reasons_to_save(lambda name: False, ending="error"):
             self.save(reasons, is_last=True)
         for info in self.committed(wait=True):
             logger.info("saved step %d in %s", info.step, info.path)

@@ -212,6 +212,10 @@ class RunState:
             progress.early_stopping = progress.early_stopping.after(settings, self.measured)
         progress.evaluated_step, self.is_saved = self.step, False
 
+    def record_extra_evaluation(self, scores: Mapping[str, float]) -> None:
+        """One that a program asked for. Its scores are shown, and decide nothing."""
+        self.progress.metrics = {**self.progress.metrics, **scores}
+
     def _has_new_weights_to_judge(self) -> bool:
         """DiLoCo's shared weights, which are the ones that get scored, change only at a sync."""
         optimizer, is_last = self.config.optimizer, self.step >= self.schedule.total_steps

@@ -1,5 +1,6 @@
 """What any one process may learn, and all have to act on at the same step."""
 
+import threading
 from collections.abc import Callable, Sequence
 from concurrent import futures
 from typing import Any, NamedTuple
@@ -14,8 +15,28 @@ class Flags(NamedTuple):
     signal: int = 0
     stop_requested: int = 0
     failed: int = 0  # the exit code of a fault outside the weights, after which the run saves
+    # A process sends each of the rest once, and it stays set until it is taken.
     timed_save: int = 0
     timed_backup: int = 0
+    save_requested: int = 0
+    evaluation_requested: int = 0
+
+
+class Requests:
+    """What a program has asked of this process's trainer, from any thread."""
+
+    def __init__(self) -> None:
+        self.stop, self.save = threading.Event(), threading.Event()
+        self.evaluation = threading.Event()
+
+    def take_save_and_evaluation(self) -> tuple[bool, bool]:
+        return _take(self.save), _take(self.evaluation)
+
+
+def _take(request: threading.Event) -> bool:
+    if is_set := request.is_set():
+        request.clear()
+    return is_set
 
 
 class StopFlags:
@@ -27,7 +48,7 @@ class StopFlags:
         self._in_flight: Callable[[], list[int]] | None = None
 
     def reset(self) -> None:
-        """Forget why the last fit ended. A timer that fell due stays due."""
+        """Forget why the last fit ended. A save or an evaluation that fell due stays due."""
         self.agreed = self.agreed._replace(signal=0, stop_requested=0, failed=0)
         self._in_flight = None
         self.exchange_now()
@@ -55,10 +76,11 @@ class StopFlags:
             if self.agreed.signal or all(is_done for is_done, _ in answers):
                 return not self.agreed.signal
 
-    def take_timers(self) -> tuple[int, int]:
-        timers = self.agreed.timed_save, self.agreed.timed_backup
-        self.agreed = self.agreed._replace(timed_save=0, timed_backup=0)
-        return timers
+    def take(self, name: str) -> bool:
+        """Whether this flag was set. It no longer is."""
+        is_set = bool(getattr(self.agreed, name))
+        self.agreed = self.agreed._replace(**{name: 0})
+        return is_set
 
     def _add(self, flags: Sequence[int]) -> Flags:
         self.agreed = Flags(*map(max, self.agreed, flags))

@@ -27,6 +27,7 @@ from durax.train.phase_setup import Plugins
 from durax.train.replay import ReplayMismatch
 from durax.train.rollback import DivergenceError
 from durax.train.startup import open_run
+from durax.train.stop_flags import Requests
 
 _STATE_AFTER = {
     "steps": "paused",
@@ -47,7 +48,7 @@ class Result:
 class Trainer:
     """Opens the run, and resumes it if it has a checkpoint. Close it, or use it in `with`.
 
-    In a job of several processes, each makes the same calls, except for `request_stop`.
+    In a job of several processes, each makes the same calls, except for the requests and `log`.
     """
 
     def __init__(
@@ -64,7 +65,7 @@ class Trainer:
         """`model` is called with `(config, nnx.Rngs)`, and `optimizer` with the learning rate.
         `data` is a sequence of texts, of id lists, or of rows with the text column."""
         self._started: float | None = time.time()  # until the first fit reports it
-        self._stop_requested = threading.Event()
+        self._requests = Requests()
         self._turn, self._is_fitting, self._is_closed = threading.RLock(), False, False
         self._scorers: dict[Any, Scorer] = {}
         start_runtime(config)
@@ -81,7 +82,9 @@ class Trainer:
             self._callbacks = CallbackList(self, [*standard, *own])
             resources.callback(self._callbacks.close)
             self._callbacks.load_state_dict(run.state.callback_states)
-            self._loop = Loop(run, self._callbacks, self._evaluators, self._stop_requested.is_set)
+            self._loop = Loop(run, self._callbacks, self._evaluators, self._requests)
+            resources.callback(self._loop.record_logged)
+            resources.callback(self.checkpointer.wait)  # the callbacks hear of the last deletions
             server: Any = next((each for each in standard if hasattr(each, "watch")), None)
             self.status_url: str | None = server and server.watch(self)
             self._resources = resources.pop_all()
@@ -98,7 +101,37 @@ class Trainer:
 
     def request_stop(self) -> None:
         """End this fit, or else the next, within three steps. Any thread of any process may ask."""
-        self._stop_requested.set()
+        self._requests.stop.set()
+
+    def request_save(self) -> None:
+        """Save within three steps. Any thread of any process may ask."""
+        if not self.config.enable_checkpointing:
+            raise self.config.error("a save was requested", "enable_checkpointing")
+        self._requests.save.set()
+
+    def request_evaluation(self) -> None:
+        """Like `request_save`. The scores are logged, and early stopping doesn't hear of them."""
+        self._check_can_evaluate()
+        self._requests.evaluation.set()
+
+    def log(self, metrics: Mapping[str, float]) -> None:
+        """Add process 0's own metrics to the latest step, in metrics.jsonl and the trackers."""
+        numbers = {}
+        for name, value in metrics.items():
+            if not isinstance(name, str) or name in ("", "step", "time", *self.status.metrics):
+                raise InputError(f"log: {name!r} should be a name of your own, such as mine/value")
+            try:
+                numbers[name] = float(value)
+            except (TypeError, ValueError):
+                raise InputError(f"log: {name} should be one number, not {value!r}") from None
+        if self._is_closed:
+            raise DuraxError("log can't run: this trainer is closed")
+        self._metrics.logged.append(numbers)
+        if self._turn.acquire(blocking=False):  # or else the fit's own thread records them
+            try:
+                self._loop.record_logged()
+            finally:
+                self._turn.release()
 
     def fit(self, steps: int | None = None) -> Result:
         """Train for `steps` more steps, or to the end of the run, and save."""
@@ -124,8 +157,7 @@ class Trainer:
     def evaluate(self) -> dict[str, float]:
         """Score the weights as they are. Nothing is logged, and early stopping doesn't hear."""
         with self._own_turn("evaluate"):
-            if not (self._state.setup.evaluator or self._evaluators):
-                raise self.config.error("nothing is held out", "eval_files", "eval_interval")
+            self._check_can_evaluate()
             return score_weights(self._state, self._evaluators) or {}
 
     def score(
@@ -180,6 +212,10 @@ class Trainer:
             yield
         finally:
             self._turn.release()
+
+    def _check_can_evaluate(self) -> None:
+        if not self._loop.can_evaluate():
+            raise self.config.error("nothing is held out", "eval_files", "eval_interval")
 
     def _weights(self, given: Mapping[str, Any] | None) -> dict[str, Any]:
         if given is None:
@@ -249,4 +285,4 @@ class Trainer:
             self._is_fitting = False
             # A request that came too late ends the next fit.
             if self._loop.flags.agreed.stop_requested:
-                self._stop_requested.clear()
+                self._requests.stop.clear()
