@@ -165,17 +165,17 @@ class Run:
         return was_missed
 
     def _damage_tokens(self, job: Job, chance: random.Random) -> bool:
-        """Wait until the job has mended them. False if the run finished first."""
+        """Wait until the job has repaired them. False if the run finished first."""
         path = max(self._tokens.glob("shards/*/*.zarr/c.0"), key=lambda path: path.stat().st_size)
-        sound = path.read_bytes()
-        start, size = chance.randrange(len(sound) // 2), chance.choice([2, 2000, len(sound) // 2])
+        intact = path.read_bytes()
+        start, size = chance.randrange(len(intact) // 2), chance.choice([2, 2000, len(intact) // 2])
         with open(path, "r+b") as file:
             file.seek(start)
             file.write(bytes(size))  # zeros are valid tokens, so only a checksum can tell
-        was_mended = job.runs_until(lambda: path.read_bytes() == sound)
-        if not was_mended:
-            path.write_bytes(sound)
-        return was_mended
+        was_repaired = job.runs_until(lambda: path.read_bytes() == intact)
+        if not was_repaired:
+            path.write_bytes(intact)
+        return was_repaired
 
     def _damage_checkpoint(self, fault: str, victim: int, chance: random.Random) -> None:
         """The newest durable one, and the local ones that a restart would take before it."""

@@ -2,7 +2,7 @@
 
 
 class DuraxError(Exception):
-    """A failure that a restart won't mend, such as divergence or no readable checkpoint."""
+    """A failure that a restart won't fix, such as divergence or no readable checkpoint."""
 
     exit_code = 1
 
@@ -18,7 +18,7 @@ class ConfigError(InputError):
 
 
 class RetryableError(DuraxError):
-    """A fault that a restart may mend: a storage error, a timeout, a lost peer."""
+    """A fault that a restart may fix: a storage error, a timeout, a lost peer."""
 
     exit_code = 42
 

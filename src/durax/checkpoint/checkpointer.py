@@ -170,7 +170,7 @@ class Checkpointer:
         reasons: Sequence[str],
         metrics: Mapping[str, float] | None,
         config: Config,
-        before_commit: Callable[[], None] = lambda: None,
+        before_commit: Callable[[], None] | None = None,
         is_last: bool = False,
     ) -> bool:
         """Copy `state`, which may then be donated, and write it in the background.
@@ -214,9 +214,8 @@ class Checkpointer:
             local.finish()
         copy_started = time.time()
         snapshot = take_snapshot(state, with_replicas=local is not None)
-        request = SaveRequest(
-            manifest, snapshot, started, time.time() - copy_started, before_commit
-        )
+        copy_seconds, before_commit = time.time() - copy_started, before_commit or (lambda: None)
+        request = SaveRequest(manifest, snapshot, started, copy_seconds, before_commit)
 
         local_save = local.save(request) if local else None
 

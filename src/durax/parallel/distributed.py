@@ -91,7 +91,7 @@ def exit_process(code: int) -> NoReturn:
     global _exit_code_on_abort
     if in_job():
         if code == RetryableError.exit_code:
-            code = _exit_code_on_abort  # a restart won't mend what made another process fail
+            code = _exit_code_on_abort  # a restart won't fix what made another process fail
         _exit_code_on_abort = code
         with contextlib.suppress(RuntimeError):
             _leave(code)
