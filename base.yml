@@ -6,6 +6,7 @@ run_name: default                # names the run's folder; the same name resumes
 base_output_directory: runs      # holds the run folders: a local path or gs://bucket/path
 steps: auto                      # updates to make; -1 derives them from num_epoch; auto is 300, or -1 if num_epoch is set
 total_tokens: None               # the run's length in tokens, in place of steps
+tokens_per_parameter: None       # or as this many tokens for each parameter; about 20 makes the most of the compute
 log_period: 10                   # steps between readable lines; metrics.jsonl has every step
 metrics_file: ""                 # a second copy of metrics.jsonl, at this path
 enable_tensorboard: true         # write tensorboard/ in the run folder
@@ -44,6 +45,7 @@ evaluators: []                   # functions whose metrics join each evaluation
 
 # ---- Model
 model_name: default              # a preset in configs/models, such as llama3.1-8b
+model_size: None                 # parameters, embeddings included: scales the sizes that you leave unset to within 10% of this
 global_parameter_scale: 1        # a power of two that multiplies the parameter count
 base_emb_dim: 128                # width of the residual stream
 base_mlp_dim: 384                # width of the MLP's hidden layer
@@ -185,7 +187,7 @@ mla_kv: remat                    # its keys and values
 
 # ---- Optimizer
 opt_type: adamw                  # adamw, muon, adafactor or sgd
-learning_rate: auto              # the schedule's peak; auto is 3e-4 * 4096 / width, 3e-3 at most, and a tenth of that with load_parameters_path
+learning_rate: auto              # the schedule's peak; auto is 3e-4 * 4096 / width, 3e-3 at most without model_size, and a tenth of that with load_parameters_path
 lr_schedule_type: cosine         # cosine, or wsd (warm up, stay, decay)
 warmup_steps_fraction: 0.1       # share of the schedule spent rising from zero
 learning_rate_final_fraction: 0.1  # the last rate, as a share of the peak
@@ -259,6 +261,7 @@ prepare_engine: local            # local (this machine's cores) or ray
 ray_address: ""                  # the Ray cluster that prepares; empty starts one here
 
 # ---- Evaluation
+forecast: []                     # for the report, as durax ladder writes it: [held-out loss, low, high, parameters, tokens]
 eval_interval: 100               # steps between evaluations, and the last step; -1 for none
 eval_steps: -1                   # batches an evaluation; -1 reads the whole set
 eval_tasks: []                   # files of multiple-choice or completion items, each a task named after its file

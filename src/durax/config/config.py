@@ -10,7 +10,7 @@ import pydantic
 import yaml
 
 from durax.config import schema, validation, variables
-from durax.config.derived import AUTO, derived_settings
+from durax.config.derived import AUTO, derived_settings, length_settings, shape_settings
 from durax.config.settings import (
     CONFIG_VERSION,
     DEFAULT,
@@ -69,10 +69,10 @@ class Config(Sections):
         for key in AUTO:
             if self.origins[key].set_by is SetBy.DERIVED:
                 settings[key] = Setting("auto", DEFAULT)
-        config, bad = parse(settings | changes, self.is_resolved)
+        config, bad = parse(settings | changes, self.is_resolved, self.family)
         if config is None:
             good = {key: setting for key, setting in changes.items() if key not in bad}
-            config, _ = parse(settings | good, self.is_resolved)
+            config, _ = parse(settings | good, self.is_resolved, self.family)
             assert config is not None
         return config, bad
 
@@ -114,7 +114,9 @@ class Config(Sections):
         return "\n".join(lines) + "\n"
 
 
-def parse(settings: Settings, is_resolved: bool = False) -> tuple[Config | None, dict[str, str]]:
+def parse(
+    settings: Settings, is_resolved: bool = False, family: schema.ModelConfig | None = None
+) -> tuple[Config | None, dict[str, str]]:
     """The typed and the derived values, or else a message for each bad one."""
     auto_keys = [key for key in AUTO if str(settings[key].value).lower() == "auto"]
     values = {key: setting.value for key, setting in settings.items()}
@@ -130,11 +132,19 @@ def parse(settings: Settings, is_resolved: bool = False) -> tuple[Config | None,
         return None, bad
 
     origins = {key: setting.origin for key, setting in settings.items()}
-    derived = derived_settings(Sections(**sections, origins=origins), auto_keys)
-    for key, (value, origin) in derived.items():
-        name, origins[key] = schema.SECTION_OF_KEY[key], origin
-        sections[name] = sections[name].model_copy(update={key: value})
-    return Config(**sections, origins=origins, is_resolved=is_resolved), {}
+    config = Config(**sections, origins=origins, is_resolved=is_resolved, family=family)
+    # Each of these follows from those before it.
+    config = _with(config, shape_settings(config))
+    config = _with(config, length_settings(config))
+    return _with(config, derived_settings(config, auto_keys)), {}
+
+
+def _with(config: Config, settings: Settings) -> Config:
+    for key, (value, origin) in settings.items():
+        name = schema.SECTION_OF_KEY[key]
+        section = {name: getattr(config, name).model_copy(update={key: value})}
+        config = dataclasses.replace(config, **section, origins={**config.origins, key: origin})
+    return config
 
 
 def absolute(path: str) -> str:

@@ -1,8 +1,12 @@
 """The values that follow from others: those of keys left at `auto`, and a few more."""
 
+import math
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
+from durax.config import sizing
+from durax.config.counting import parameter_count
+from durax.config.schema import ModelConfig
 from durax.config.settings import DEFAULT, Origin, Sections, SetBy, Setting, Settings
 
 # The default model's.
@@ -10,7 +14,9 @@ _SMALL_RATE, _SHORT_ROW, _FEW_STEPS = 3e-3, 128, 300
 # Llama 3 trained at about 3e-4, 1.5e-4 and 8e-5 with widths of 4,096, 8,192 and 16,384.
 _RATE_TIMES_WIDTH = 3e-4 * 4096
 _LONGEST_ROW = 2048
-_SMALLEST_REAL_VOCABULARY = 2048
+_BYTE_VOCABULARY, _SMALLEST_REAL_VOCABULARY = 258, 2048
+_FROM_SIZE = Origin("model_size", SetBy.DERIVED)
+_FROM_RATIO = Origin("tokens_per_parameter", SetBy.DERIVED)
 _BETTER = {
     "min": ("loss", "perplexity", "bits_per_byte", "error"),
     "max": ("accuracy", "accuracy_norm"),
@@ -32,9 +38,8 @@ def _steps(config: Sections) -> int:
 
 
 def _row_length(config: Sections) -> int:
-    model, start = config.model, config.checkpoint
-    has_weights = start.load_parameters_path or start.load_full_state_path
-    longest = _LONGEST_ROW if has_weights or model.model_name != "default" else _SHORT_ROW
+    model = config.model
+    longest = _LONGEST_ROW if config.has_start or model.model_name != "default" else _SHORT_ROW
     if model.trainable_position_size > 0:
         return min(model.trainable_position_size, longest)
     return min(model.max_position_embeddings or longest, longest)
@@ -42,7 +47,9 @@ def _row_length(config: Sections) -> int:
 
 def _learning_rate(config: Sections) -> float:
     width = config.model.mup_base_emb_dim or config.model.emb_dim
-    rate = min(_SMALL_RATE, _RATE_TIMES_WIDTH / width)
+    rate = _RATE_TIMES_WIDTH / width
+    if rate > _SMALL_RATE:  # a narrow model's best rate rises more slowly, as the width's root
+        rate = math.sqrt(rate * _SMALL_RATE) if config.run.model_size else _SMALL_RATE
     if config.checkpoint.load_parameters_path:
         rate /= 10  # where the usual schedule has left trained weights
     return float(f"{rate:.2g}")
@@ -89,6 +96,44 @@ def derived_settings(config: Sections, auto_keys: Collection[str]) -> Settings:
         origin = Origin("registry_upload_mode=only-best", SetBy.DEFAULT)
         settings["checkpoint_keep_best"] = Setting(1, origin)
     return settings
+
+
+def shape_settings(config: Sections) -> Settings:
+    """What `model_size` sets: the sizes that neither the user, nor weights, nor the run fix."""
+    fixed = (SetBy.USER, SetBy.CHECKPOINT)
+    free = frozenset(key for key in sizing.SHAPE_KEYS if config.origins[key].set_by not in fixed)
+    if not (config.run.model_size and config.family and free) or config.has_start:
+        return {}
+    start = countable_model(config).model_copy(update={k: getattr(config.family, k) for k in free})
+    model = sizing.sized(start, config.family, config.run.model_size, free)
+    changed = (key for key in free if getattr(model, key) != getattr(config, key))
+    return {key: Setting(getattr(model, key), _FROM_SIZE) for key in changed}
+
+
+def length_settings(config: Sections) -> Settings:
+    """What `tokens_per_parameter` sets. Of the user's keys for the length, the latest wins."""
+    ratio, origins = config.run.tokens_per_parameter, config.origins
+    is_awaited = config.has_start and not config.is_resolved
+    if not ratio or is_awaited or origins["total_tokens"].set_by is SetBy.CHECKPOINT:
+        return {}
+
+    def wins(key: str) -> bool:
+        is_given = config.is_chosen(key) and getattr(config, key)
+        return bool(is_given) and origins[key].order >= origins["tokens_per_parameter"].order
+
+    if wins("total_tokens"):
+        return {}
+    if wins("steps"):
+        return dict.fromkeys(("total_tokens", "tokens_per_parameter"), Setting(None, DEFAULT))
+    tokens = math.ceil(ratio * parameter_count(countable_model(config)))
+    return {"total_tokens": Setting(tokens, _FROM_RATIO), "steps": Setting(_FEW_STEPS, DEFAULT)}
+
+
+def countable_model(config: Sections) -> ModelConfig:
+    """Until the tokenizer or the data gives the vocabulary, it is taken to be that of bytes."""
+    if config.model.vocab_size != -1:
+        return config.model
+    return config.model.model_copy(update={"vocab_size": _BYTE_VOCABULARY})
 
 
 def _needs_presets_tokenizer(config: Sections) -> bool:

@@ -11,7 +11,7 @@ from durax.config.config import Config
 from durax.config.files import BUNDLED, default_config, default_settings, locate, read_settings
 from durax.config.maxtext_keys import ALIASES
 from durax.config.phases import mistakes_in_phases
-from durax.config.schema import SECTION_OF_KEY
+from durax.config.schema import SECTION_OF_KEY, ModelConfig
 from durax.config.settings import Origin, SetBy, Setting, Settings, quoted
 from durax.config.stored import REMOVED_KEYS, from_version_1, version_of
 from durax.config.unused import check_unused
@@ -73,7 +73,8 @@ def _load(path: str | os.PathLike[str] | None, overrides: Settings) -> Config:
     preset = _preset((beneath | chosen).get("model_name"), mistakes)
     settings = default_settings() | beneath | preset | chosen
     translation = maxtext.translate(foreign, settings, default_settings() | preset)
-    config = _checked(settings | translation.settings, mistakes + translation.mistakes)
+    family = default_config().unchecked(preset)[0].model
+    config = _checked(settings | translation.settings, family, mistakes + translation.mistakes)
     for notice in (*translation.notices, *check_unused(config)):
         logger.warning("%s", notice)
     return config
@@ -84,10 +85,10 @@ def _monitors_another_metric(earlier: Settings, later: Settings) -> bool:
     return bool(first and second and first.value != second.value)
 
 
-def _checked(settings: Settings, mistakes: list[str]) -> Config:
+def _checked(settings: Settings, family: ModelConfig, mistakes: list[str]) -> Config:
     """The config, unless there are mistakes: these, or any in the settings."""
     # With defaults in place of the bad values, the rules about the other keys can be checked too.
-    config, bad = default_config().unchecked(settings)
+    config, bad = dataclasses.replace(default_config(), family=family).unchecked(settings)
     values = config.values()
     expanded, problems = variables.expanded(values)
     bad |= {key: str(config.error(problem, key)) for key, problem in problems.items()}

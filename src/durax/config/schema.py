@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 from durax.config.model_schema import ARCHITECTURE_KEYS as ARCHITECTURE_KEYS
 from durax.config.model_schema import ModelConfig as ModelConfig
 from durax.config.values import (
+    AsList,
     Count,
     Decay,
     FileList,
@@ -65,6 +66,9 @@ class RunConfig(Section):
     base_output_directory: Text
     steps: SizeOrAuto
     total_tokens: Annotated[Size | None, OrUnset]
+    tokens_per_parameter: Annotated[Annotated[Positive, Field(le=1e6)] | None, OrUnset]
+    model_size: Annotated[Size | None, OrUnset]
+    forecast: Annotated[tuple[()] | tuple[Positive, Positive, Positive, Size, Size], AsList]
     log_period: Size
     metrics_file: OptionalText
     enable_tensorboard: bool

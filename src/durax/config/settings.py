@@ -20,7 +20,7 @@ _NOT_KEPT = """
     target_eval_loss early_stopping_patience early_stopping_min_delta
 """.split()
 _ALSO_KEPT = """
-    steps total_tokens init_weights_seed
+    steps total_tokens tokens_per_parameter model_size forecast init_weights_seed
     dtype weight_dtype grad_dtype quantization matmul_precision
     per_device_batch_size global_batch_size gradient_accumulation_steps max_target_length
     ici_diloco_parallelism dcn_diloco_parallelism
@@ -94,6 +94,8 @@ class Sections:
     origins: Mapping[str, Origin] = dataclasses.field(compare=False, repr=False)
     # Whether the weights or the run that it starts from have brought their values.
     is_resolved: bool = dataclasses.field(default=False, compare=False, repr=False)
+    # The preset's model, or the default one, without the user's keys. `model_size` starts from it.
+    family: schema.ModelConfig | None = dataclasses.field(default=None, compare=False, repr=False)
 
     def __getattr__(self, key: str) -> Any:
         if key not in schema.SECTION_OF_KEY:
@@ -113,6 +115,11 @@ class Sections:
         """Whether the user set this key. vocab_size=-1 leaves the choice to others."""
         is_left_open = key == "vocab_size" and self.model.vocab_size == -1
         return self.origins[key].set_by is SetBy.USER and not is_left_open
+
+    @property
+    def has_start(self) -> bool:
+        """Whether the run starts from weights or from another run's state."""
+        return bool(self.checkpoint.load_parameters_path or self.checkpoint.load_full_state_path)
 
     def awaits(self, key: str) -> bool:
         """Whether the weights or the state that the run starts from may yet bring this key."""

@@ -18,9 +18,11 @@ _BYTE_IDS, _GPT2_END_OF_TEXT, _LARGEST_PADDED_GPT2 = 258, 50256, 51200
 HUB_KEYS = ("hf_path", "hf_name", "hf_data_dir", "train_split", "hf_eval_split")
 # A user who gives the first key a new value doesn't want the run's own values of the others.
 _REPLACES = {
-    "steps": ("total_tokens",),
-    "phases": ("total_tokens",),
-    "num_epoch": ("steps", "total_tokens"),
+    "steps": ("total_tokens", "tokens_per_parameter"),
+    "phases": ("total_tokens", "tokens_per_parameter"),
+    "num_epoch": ("steps", "total_tokens", "tokens_per_parameter"),
+    "total_tokens": ("tokens_per_parameter",),
+    "tokens_per_parameter": ("total_tokens",),
     "per_device_batch_size": ("global_batch_size",),
     "monitor_metric": ("monitor_mode",),
     "train_files": ("dataset_type", *HUB_KEYS),

@@ -6,9 +6,11 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import pydantic
 
-from durax.config.derived import known_direction
+from durax.config import sizing
+from durax.config.counting import embedding_count, parameter_count
+from durax.config.derived import countable_model, known_direction
 from durax.config.schema import SECTION_OF_KEY, ModelConfig
-from durax.config.settings import Origin, Sections, Settings, quoted
+from durax.config.settings import Origin, Sections, SetBy, Settings, quoted
 from durax.errors import ConfigError
 from durax.redaction import without_passwords
 
@@ -218,6 +220,7 @@ def _model(config: Sections) -> Conflicts:
     model, length = config.model, config.execution.max_target_length
     if model.global_parameter_scale.bit_count() != 1:
         yield "it should be a power of two", "global_parameter_scale"
+    yield from _size(config)
     yield from _mixers(model)
     yield from _rotation(model)
     yield from _experts(model)
@@ -233,6 +236,33 @@ def _model(config: Sections) -> Conflicts:
     if model.use_random_routing and config.data.dataset_type != "synthetic":
         problem = "experts chosen at random only serve to measure speed. Use synthetic data"
         yield problem, "use_random_routing", "dataset_type"
+
+
+def _size(config: Sections) -> Conflicts:
+    size, model = config.run.model_size, countable_model(config)
+    if not (size and config.is_chosen("model_size")) or (
+        config.has_start and not config.is_resolved
+    ):
+        return
+    count, source = parameter_count(model), config.origins["base_emb_dim"]
+    # Token files may yet enlarge the vocabulary of bytes, and a tokenizer's may be any size.
+    is_certain = config.model.vocab_size != -1 or (
+        config.tokenizer_path == "bytes" and count > size
+    )
+    if not is_certain or sizing.miss(model, size) <= sizing.TOLERANCE:
+        return
+    if source.set_by is SetBy.CHECKPOINT:
+        yield (
+            f"{source} has {count:,} parameters. Remove the key, or start a new model",
+            "model_size",
+        )
+        return
+    own = [key for key in sizing.SHAPE_KEYS if config.is_chosen(key)]
+    problem = (
+        f"the nearest model has {count:,} parameters, {embedding_count(model):,} of them embeddings"
+    )
+    advice = "remove some of the other keys" if own else "the vocabulary"
+    yield f"{problem}. Change model_size, or {advice}", "model_size", "vocab_size", *own[:4]
 
 
 def _mixers(model: ModelConfig) -> Conflicts:

@@ -11,6 +11,7 @@ from durax.config.phases import read_phases
 from durax.data.datasets import load_data_of_phases
 from durax.data.order.timeline import skips_of
 from durax.data.workers import Engine, run_locally
+from durax.train.phase_setup import with_vocabulary
 from durax.train.resolve import begin, newest_manifest, resume
 from durax.train.resume import RunProgress
 from durax.train.schedule import RunSchedule, Span
@@ -34,6 +35,7 @@ class DryRun(NamedTuple):
         """Reads the data. `devices` counts only for a run that has no `batch_devices` yet."""
         phases = read_phases(self.config)
         datasets = load_data_of_phases(phases, engine=engine)
+        phases = read_phases(with_vocabulary(self.config, datasets[0].vocab_size))
         spans = [
             Span(phase, data, rows_per_step(phase.config, devices))
             for phase, data in zip(phases, datasets, strict=True)

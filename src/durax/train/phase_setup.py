@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
@@ -12,6 +13,7 @@ from jax.sharding import Mesh
 
 from durax import background
 from durax.config import Config
+from durax.config.counting import parameter_count
 from durax.config.division import rows_per_step
 from durax.config.phases import Phase, read_phases
 from durax.config.settings import DEFAULT
@@ -118,11 +120,24 @@ def set_up_phases(
         config = config.updated({"batch_devices": devices_at_full_size(meshes[0].size)}, DEFAULT)
     phases = read_phases(config)
     note("compiling", "the choice of kernels")
-    programs = programs_of(phases, meshes[0], plugins, earlier_kernels)
+    # The mesh is checked again, since the shape that model_size gives depends on the vocabulary.
+    programs = programs_of(phases, _mesh(phases[0], devices), plugins, earlier_kernels)
+    _check_count(config, programs[0].train_step.model.parameter_count)
     note("unbounded", "the held-out data")
     evaluators = _evaluators(phases, programs, plugins.data)
     parts = zip(phases, datasets, programs, evaluators, strict=True)
     return config, [PhaseSetup(*each) for each in parts]
+
+
+def _check_count(config: Config, built: int) -> None:
+    """The keys that go by the number of parameters know nothing of a user's modules."""
+    counted = parameter_count(config.model)
+    for key in filter(config.is_chosen, ("model_size", "tokens_per_parameter")):
+        if getattr(config, key) and not math.isclose(built, counted, rel_tol=0.05):
+            problem = (
+                f"it goes by the {counted:,} parameters of Durax's decoder, but yours has {built:,}"
+            )
+            raise config.error(f"{problem}. Remove it, and set the sizes and total_tokens", key)
 
 
 def _evaluators(

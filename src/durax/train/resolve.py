@@ -110,7 +110,8 @@ def _branch_values(config: Config, checkpoint: SavedCheckpoint) -> dict[str, Any
     devices = stored_batch_devices(values, checkpoint.progress, checkpoint.manifest.step)
     ours, theirs = config.campaign.phases, values["phases"]
     is_same_campaign = ours and theirs and ours[0]["name"] == theirs[0]["name"]
-    has_own_length = any(map(config.is_chosen, ("steps", "total_tokens", "phases")))
+    lengths = "steps", "total_tokens", "tokens_per_parameter", "phases"
+    has_own_length = any(map(config.is_chosen, lengths))
     if theirs and has_own_length and not is_same_campaign:
         values = stored(checkpoint.config) | {"phases": []}
     return values | {"batch_devices": devices}
