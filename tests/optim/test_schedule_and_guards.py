@@ -46,7 +46,9 @@ def test_a_finite_step_ends_a_streak():
 
 def test_the_loss_scale_halves_on_overflow_and_grows_back():
     observations = [(1, np.inf)] * 3 + [(1, 1)] * 4
-    history = judged(observations, True, loss_scale_initial=4, loss_scale_growth_interval=2)
+    history = judged(
+        observations, True, dtype="float16", loss_scale_initial=4, loss_scale_growth_interval=2
+    )
     assert history["loss_scale"] == [2, 1, 1, 1, 2, 2, 4]
     assert history["nonfinite_streak"][:3] == [0, 0, 1]
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from jax.experimental.compilation_cache import compilation_cache
 
 from durax.train.step import TrainStep
 from tests.steps import Driver, assert_close, configure, on_host
@@ -36,6 +37,17 @@ class Narrow(nnx.Module):
 def narrow_mlp(config, rngs):
     bias = nnx.initializers.normal(0.1)
     return nnx.Linear(32, 32, dtype=jnp.bfloat16, bias_init=bias, rngs=rngs)
+
+
+@pytest.fixture(autouse=True)
+def without_the_compile_cache():
+    """XLA dumps nothing for a program that it finds there."""
+    was_enabled = jax.config.jax_enable_compilation_cache
+    jax.config.update("jax_enable_compilation_cache", False)
+    compilation_cache.reset_cache()
+    yield
+    jax.config.update("jax_enable_compilation_cache", was_enabled)
+    compilation_cache.reset_cache()
 
 
 def weight_traffic(folder, layout, **settings):

@@ -170,7 +170,11 @@ class MixedEmbed(nnx.Embed):
         return matmul(query, self.embedding[...].T, 1)
 
 
-_MIXED = {nnx.Linear: MixedLinear, nnx.LinearGeneral: MixedLinearGeneral, nnx.Embed: MixedEmbed}
+_MIXED: dict[Any, Any] = {
+    nnx.Linear: MixedLinear,
+    nnx.LinearGeneral: MixedLinearGeneral,
+    nnx.Embed: MixedEmbed,
+}
 
 
 def _would_sum_in_16_bits(layer: Any, config: ExecutionConfig) -> bool:

@@ -85,12 +85,12 @@ class MatrixView:
         """The results of a function that takes one matrix of each stack, for all the matrices."""
         results: Arrays = {}
         for stack in sorted({(), *self.stacks.values()}):
-            owners = {name for name in self.stacks if self.stacks[name] == stack} or {None}
+            owners = {name for name in self.stacks if self.stacks[name] == stack} or {""}
             results |= self.mapped(function, arrays, owners, len(stack))
         return results
 
     def mapped(
-        self, function: Callable[[Arrays], Arrays], arrays: Arrays, owners: set[Any], depth: int
+        self, function: Callable[[Arrays], Arrays], arrays: Arrays, owners: set[str], depth: int
     ) -> Arrays:
         """The results that belong to these stacks. A ValueError if others depend on them."""
 
@@ -109,9 +109,9 @@ class MatrixView:
             run = jax.vmap(run, out_axes=(0, None))
         return run(own)[0]
 
-    def _owner(self, name: str) -> Any:
-        """The stack that a gradient or a part of the state belongs to, or None."""
-        return next((stack for stack in self.stacks if f"/{stack}/" in f"{name}/"), None)
+    def _owner(self, name: str) -> str:
+        """The stack that a gradient or a part of the state belongs to. Empty if none."""
+        return next((stack for stack in self.stacks if f"/{stack}/" in f"{name}/"), "")
 
 
 class OptaxOptimizer:
