@@ -4,8 +4,6 @@ import contextlib
 import dataclasses
 import logging
 import os
-import re
-import socket
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, as_completed
@@ -16,6 +14,7 @@ from durax.data.formats.streams import Advance
 from durax.data.shards import Shard, prepare_shard
 from durax.data.tokenizer import Tokenizer
 from durax.errors import InputError, RetryableError
+from durax.parallel import ray_cluster
 
 logger = logging.getLogger(__name__)
 Engine = Callable[[Sequence[Shard], Tokenizer], None]
@@ -70,17 +69,18 @@ class NotPreparedError(InputError):
 @contextlib.contextmanager
 def ray_engine(address: str) -> Iterator[Engine]:
     """Joins the cluster, or starts one here, once there is work for it."""
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     extras.require("ray", "ray", "prepare_engine=ray")
-    import ray
+    membership, has_joined = contextlib.ExitStack(), False
 
     def run(shards: Sequence[Shard], tokenizer: Tokenizer) -> None:
+        nonlocal has_joined
+        if not has_joined:
+            membership.enter_context(ray_cluster.joined(address))
+            has_joined = True
+        import ray
+
         action = f"prepare on Ray at {address or 'this machine'}"
         with storage.retryable(action, lambda error: isinstance(error, ray.exceptions.RayError)):
-            if not ray.is_initialized():
-                _refuse_dead_address(address)
-                options: dict[str, Any] = {} if address else {"include_dashboard": False}
-                ray.init(address or "local", logging_level=logging.WARNING, **options)
             task, shared = ray.remote(_prepare_on_worker), ray.put(tokenizer)
             waiting = list(reversed(shards))
             running: list[Any] = []
@@ -94,19 +94,8 @@ def ray_engine(address: str) -> Iterator[Engine]:
                     except ray.exceptions.RayTaskError as error:
                         raise error.cause from None  # without the worker's traceback in its text
 
-    try:
+    with membership:
         yield run
-    finally:
-        ray.shutdown()
-
-
-def _refuse_dead_address(address: str) -> None:
-    # Ray itself would keep trying for many minutes.
-    if found := re.fullmatch(r"(?:ray://)?\[?([^/]+?)\]?:(\d+)", address):
-        try:
-            socket.create_connection((found[1], int(found[2])), timeout=30).close()
-        except (OSError, OverflowError) as error:
-            raise InputError(f"ray_address={address}: nothing answers there ({error}).") from None
 
 
 def _prepare(shard: Shard, tokenizer: Tokenizer, advance: Advance, cores: int) -> None:
