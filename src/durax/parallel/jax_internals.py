@@ -3,6 +3,8 @@
 Each import is made where it is used, so that importing this file doesn't load JAX.
 """
 
+import contextlib
+import functools
 from typing import Any
 
 
@@ -54,3 +56,31 @@ def cudnn_attention(arrays: Any, sequences: Any, window: int, saved: Any = None)
     if saved is None:
         return fused._dot_product_attention_fwd_p.bind(*operands, **settings, is_training=True)
     return fused._dot_product_attention_bwd_p.bind(*operands, *saved, **settings)
+
+
+def cache_programs_in(cache: Any) -> None:
+    """Keep compiled programs in an object with `get(key)` and `put(key, content)`."""
+    from jax._src import compilation_cache
+
+    vars(compilation_cache)["get_file_cache"] = lambda path: (cache, path)
+
+
+def cache_programs_of_every_process() -> None:
+    """JAX stores only process 0's, though on CPUs each process looks for a key of its own."""
+    from jax._src import compilation_cache, compiler
+
+    def write(key: str, seconds: float, name: str, backend: Any, program: Any, *more: Any) -> None:
+        if not any(more):  # jax 0.10 can't store a program with host callbacks
+            with contextlib.suppress(Exception):  # as in JAX, where it only costs a compilation
+                compilation_cache.put_executable_and_time(key, name, program, backend, int(seconds))
+
+    vars(compiler)["_cache_write"] = write
+
+
+def bind_cpu_collectives(address: str) -> None:
+    """Gloo would listen on whatever the host's name resolves to."""
+    from jax._src.lib import _jax
+
+    _jax.make_gloo_tcp_collectives = functools.partial(
+        _jax.make_gloo_tcp_collectives, hostname=address
+    )
