@@ -38,6 +38,7 @@ os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 # setup.sh compiles no development tool ahead, so without this each process would do it again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
+os.environ.pop("DURAX_ALERTS", None)  # or the tests' failing runs would page the developer
 for name in [name for name in os.environ if name.startswith("M_")]:
     del os.environ[name]
 

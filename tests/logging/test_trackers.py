@@ -185,6 +185,7 @@ for callback in built_in(config, 0):
     callback.on_fit_start(None, durax.Status("compiling", 0, 9))
 time.sleep(0.2)
 print([name for name in ("tensorboard", "wandb", "mlflow", "websockets") if name in sys.modules])
+assert "apprise" not in sys.modules
 """
     command = [sys.executable, "-c", script]
     assert subprocess.check_output(command, text=True, cwd=tmp_path, timeout=300) == "[]\n"

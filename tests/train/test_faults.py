@@ -22,6 +22,7 @@ from tests.helpers import (
     tiny_arguments,
     tiny_config,
 )
+from tests.logging.webhook import webhook  # noqa: F401
 from tests.train.faults import unreadable_from
 from tests.trainers import AtStep, assert_same, events, saved_steps, tiny_trainer
 
@@ -148,7 +149,7 @@ def test_a_program_that_runs_the_command_keeps_its_signals(tmp_path, durax_says)
 
 
 @pytest.mark.slow
-def test_the_command_saves_a_hung_run_and_exits_42(tmp_path):
+def test_the_command_saves_a_hung_run_and_exits_42(tmp_path, webhook):  # noqa: F811
     hang = {"callbacks": "[tests.train.faults:HangsAtStepThree]", "step_timeout_seconds": 4}
     evaluation = {"eval_interval": 4, "eval_steps": 1}
     process = start_durax("train", *tiny_arguments(tmp_path, **hang, **evaluation), cwd=ROOT)
@@ -159,6 +160,7 @@ def test_the_command_saves_a_hung_run_and_exits_42(tmp_path):
     before = losses(tmp_path / "default")
     assert list(before) == [1, 2, 3, 4]
     assert events(tmp_path / "default", "stall")
+    assert webhook.titles() == ["Durax: default has stalled", "Durax: default has failed"]
     # The restart makes up for step 4's evaluation, and writes that step's line again.
     with tiny_trainer(tmp_path, **evaluation) as trainer:
         assert "eval/avg_loss" in trainer.fit(0).metrics

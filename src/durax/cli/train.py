@@ -20,9 +20,11 @@ def run(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
     import jax
 
     from durax.parallel.runtime import start_runtime
+    from durax.train.startup import alerting_of_failure
     from durax.train.trainer import Trainer
 
-    start_runtime(config)
+    with alerting_of_failure(config):
+        start_runtime(config)
     # A process that left by itself would look lost to the others, so they agree to stop instead.
     together = signals.caught() if jax.process_count() > 1 else contextlib.nullcontext()
     with together, Trainer(config) as trainer:

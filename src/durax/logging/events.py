@@ -12,6 +12,7 @@ from typing import Any
 from durax.config import LoggingConfig
 from durax.errors import InputError, RetryableError
 from durax.logging import batching
+from durax.logging.alerts import Alerts
 from durax.logging.cloud_logging import CloudLog
 from durax.logging.json_lines import JsonLinesWriter, plain, read_json_lines, to_json
 
@@ -23,6 +24,8 @@ standard_logger.setLevel(logging.INFO)
 FORMAT_VERSION = 1
 EVENTS_FILE = "events.jsonl"
 _YEAR_10000 = 253_402_300_800
+
+_Sink = Alerts | JsonLinesWriter | CloudLog
 
 
 class EventLog:
@@ -36,7 +39,8 @@ class EventLog:
         self, run_dir: str, job_name: str, config: LoggingConfig, process_index: int
     ) -> None:
         self._common = {"job_name": job_name, "directory": run_dir, "process_index": process_index}
-        self._sinks: list[JsonLinesWriter | CloudLog] = []
+        self.will_restart = False  # a launcher sets it before it stops a job to resize it
+        self._sinks: list[_Sink] = []
         self._file: JsonLinesWriter | None = None
         self._logs_lines = config.enable_checkpoint_standard_logger and process_index == 0
         self._warned = False
@@ -45,7 +49,8 @@ class EventLog:
         cloud = [CloudLog(job_name, config)] if config.enable_checkpoint_cloud_logger else []
         if process_index == 0:
             self._file = JsonLinesWriter(os.path.join(run_dir, EVENTS_FILE))
-            self._sinks = [self._file, *cloud]
+            # Alerts go first, since the file may be what hangs.
+            self._sinks = [Alerts(job_name, run_dir), self._file, *cloud]
         elif cloud:
             cloud[0].close()
 
@@ -64,6 +69,17 @@ class EventLog:
         elif event_type == "commit" and self._file:
             self._file.store()
 
+    def emit_end(
+        self, step: int, reason: str, error: BaseException | None = None, **fields: Any
+    ) -> None:
+        if reason == "error":
+            fields["error"] = str(error) or repr(error)
+        # A launcher that numbers its attempts makes another after such an error.
+        is_retried = isinstance(error, RetryableError) and "DURAX_ATTEMPT" in os.environ
+        if is_retried or (self.will_restart and reason == "stop_requested"):
+            fields["will_restart"] = True
+        self.emit("run_end", step, reason=reason, **fields)
+
     def take_new(self) -> list[dict[str, Any]]:
         """This process's events since the last call, for the callbacks."""
         return [self._untaken.popleft() for _ in range(len(self._untaken))]
@@ -74,7 +90,7 @@ class EventLog:
     def close(self) -> None:
         self._for_each_sink(lambda sink: sink.close())
 
-    def _for_each_sink(self, action: Callable[[JsonLinesWriter | CloudLog], None]) -> None:
+    def _for_each_sink(self, action: Callable[[_Sink], None]) -> None:
         for sink in self._sinks:
             try:
                 action(sink)

@@ -344,5 +344,5 @@ class Loop:
 
     def _before_exit(self, error: DuraxError) -> None:
         self._saver.emergency_save()
-        self._run.events.emit("run_end", self._state.step, reason="error", error=str(error))
+        self._run.events.emit_end(self._state.step, "error", error)
         self._run.events.flush()

@@ -5,7 +5,7 @@ import json
 import logging
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from durax import storage
@@ -17,9 +17,10 @@ from durax.convert.adoption import where_the_run_is
 from durax.convert.export import warn_if_not_exportable
 from durax.convert.kept_tokenizer import keep_tokenizer
 from durax.data.fingerprint import write_record
-from durax.logging import EventLog
+from durax.logging import EventLog, alerts
 from durax.parallel import hosts
 from durax.parallel.watchdog import Watchdog
+from durax.redaction import without_passwords
 from durax.train.config_diff import describe
 from durax.train.metrics import MetricsLog
 from durax.train.phase_setup import PhaseSetup, Plugins, set_up_phases
@@ -47,17 +48,16 @@ def open_run(
     resources: contextlib.ExitStack,
 ) -> OpenRun:
     """Every process calls it. `resources` closes what it opens, also if opening fails."""
-    started, config = time.time(), _clear_of_a_saved_run(where_the_run_is(config))
-    lock = RunLock(config.run_dir)
-    lock.acquire()
-    resources.callback(lock.release)
-    events = EventLog(config.run_dir, config.run.run_name, config.logging, hosts.index())
+    with alerting_of_failure(config):
+        started, config = time.time(), _clear_of_a_saved_run(where_the_run_is(config))
+        lock = RunLock(config.run_dir)
+        lock.acquire()
+        resources.callback(lock.release)
+        events = EventLog(config.run_dir, config.run.run_name, config.logging, hosts.index())
     resources.callback(events.close)
-    checkpointer = Checkpointer(config, events.emit, lock=lock)
-    resources.callback(checkpointer.close)
 
     def record_failure(error: Exception) -> None:
-        events.emit("run_end", 0, reason="error", error=str(error), started=started)
+        events.emit_end(0, "error", error, started=started)
         events.flush()
 
     def record_stall(seconds: float, awaited: str) -> None:
@@ -65,15 +65,31 @@ def open_run(
 
     watchdog = Watchdog(config, record_stall, record_failure)
     try:
+        checkpointer = Checkpointer(config, events.emit, lock=lock)
+        resources.callback(checkpointer.close)
         with watchdog.watching("loading", "the run's starting point"):
             state = _open_state(config, devices, plugins, has_evaluators, checkpointer, watchdog)
+        metrics = MetricsLog(state.config)
+        resources.callback(metrics.close)
+        metrics.write(state.unwritten_lines)
     except Exception as error:
         record_failure(error)
         raise
-    metrics = MetricsLog(state.config)
-    resources.callback(metrics.close)
-    metrics.write(state.unwritten_lines)
     return OpenRun(lock, events, checkpointer, metrics, state)
+
+
+@contextlib.contextmanager
+def alerting_of_failure(config: Config) -> Iterator[None]:
+    """For the part of a start that comes before the event log, which sends all other alerts."""
+    alerts.check_addresses()
+    try:
+        yield
+    except Exception as error:
+        if hosts.index() == 0:
+            with contextlib.closing(alerts.Alerts(config.run_name, config.run_dir)) as owner:
+                cause = without_passwords(str(error) or repr(error))
+                owner.write({"event_type": "run_end", "step": 0, "reason": "error", "error": cause})
+        raise
 
 
 def _open_state(

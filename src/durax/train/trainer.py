@@ -26,7 +26,7 @@ from durax.train.params import checked_copy, to_host
 from durax.train.phase_setup import Plugins
 from durax.train.replay import ReplayMismatch
 from durax.train.rollback import DivergenceError
-from durax.train.startup import open_run
+from durax.train.startup import OpenRun, alerting_of_failure, open_run
 from durax.train.stop_flags import Requests
 
 _STATE_AFTER = {
@@ -68,26 +68,36 @@ class Trainer:
         self._requests = Requests()
         self._turn, self._is_fitting, self._is_closed = threading.RLock(), False, False
         self._scorers: dict[Any, Scorer] = {}
-        start_runtime(config)
-        self.process_index = hosts.index()
-        own = users_callbacks(config, callbacks)
-        self._evaluators = UserEvaluators(self, config, evaluators or {})
+        with alerting_of_failure(config):
+            start_runtime(config)
+            self.process_index = hosts.index()
+            own = users_callbacks(config, callbacks)
+            self._evaluators = UserEvaluators(self, config, evaluators or {})
         with contextlib.ExitStack() as resources:
             plugins = Plugins(model, optimizer, data)
             run = open_run(config, devices, plugins, bool(self._evaluators), resources)
             self._state, self._metrics = run.state, run.metrics
             self.config, self.run_dir = run.state.config, run.state.config.run_dir
             self.events, self.checkpointer = run.events, run.checkpointer
-            standard = built_in(self.config, self.process_index)
-            self._callbacks = CallbackList(self, [*standard, *own])
-            resources.callback(self._callbacks.close)
-            self._callbacks.load_state_dict(run.state.callback_states)
-            self._loop = Loop(run, self._callbacks, self._evaluators, self._requests)
-            resources.callback(self._loop.record_logged)
-            resources.callback(self.checkpointer.wait)  # the callbacks hear of the last deletions
-            server: Any = next((each for each in standard if hasattr(each, "watch")), None)
-            self.status_url: str | None = server and server.watch(self)
+            try:
+                self._open_loop(run, own, resources)
+            except Exception as error:
+                self.events.emit_end(0, "error", error, started=self._started)
+                raise
             self._resources = resources.pop_all()
+
+    def _open_loop(
+        self, run: OpenRun, own: Sequence[Callback], resources: contextlib.ExitStack
+    ) -> None:
+        standard = built_in(self.config, self.process_index)
+        self._callbacks = CallbackList(self, [*standard, *own])
+        resources.callback(self._callbacks.close)
+        self._callbacks.load_state_dict(run.state.callback_states)
+        self._loop = Loop(run, self._callbacks, self._evaluators, self._requests)
+        resources.callback(self._loop.record_logged)
+        resources.callback(self.checkpointer.wait)  # the callbacks hear of the last deletions
+        server: Any = next((each for each in standard if hasattr(each, "watch")), None)
+        self.status_url: str | None = server and server.watch(self)
 
     @property
     def status(self) -> Status:
@@ -266,12 +276,8 @@ class Trainer:
         try:
             if isinstance(error, ReplayMismatch):
                 self.events.emit("replay_mismatch", self.step + 1, processes=error.processes)
-            cause: dict[str, Any] = {}
-            if reason == "error":
-                cause["error"] = str(error) or repr(error)
-            if isinstance(error, DivergenceError):
-                cause["diverged"] = True
-            self.events.emit("run_end", self.step, reason=reason, **cause)
+            verdict = {"diverged": True} if isinstance(error, DivergenceError) else {}
+            self.events.emit_end(self.step, reason, error, **verdict)
             state = _STATE_AFTER.get(reason, "finished")
             if state == "finished":
                 self._callbacks.update_status(seconds_left=0.0)  # also if it stopped early
