@@ -13,6 +13,7 @@ from durax.data.datasets import Dataset
 from durax.data.store import reader
 from durax.errors import InputError, RetryableError
 from tests.data.corpora import DOCUMENTS, byte_ids, files_config, write, write_megatron
+from tests.data.test_source_losses import source_losses
 from tests.helpers import losses, read_lines, start_job, tiny_arguments
 
 TARGETS = sum(len(text.encode()) + 1 for text in DOCUMENTS)
@@ -59,7 +60,8 @@ def test_a_mixture_with_prompts_learns_the_completions_and_resumes_exactly(tmp_p
     train(tmp_path, files, steps=2, **settings)
     with pytest.raises(InputError, match="the data has changed"):
         train(tmp_path, files, enable_checkpointing=True, sft_train_on_completion_only=False)
-    assert losses(train(tmp_path, files, **settings)[1]) == losses(whole)
+    _, resumed = train(tmp_path, files, **settings)
+    assert losses(resumed) == losses(whole) and source_losses(resumed) == source_losses(whole)
     assert len(losses(whole)) > 2 and all(map(math.isfinite, losses(whole).values()))
 
 
@@ -123,3 +125,6 @@ def test_two_hosts_prepare_train_and_evaluate_an_uneven_set_as_one_does(tmp_path
     ours, theirs = losses(metrics.parent), losses(alone)
     np.testing.assert_allclose(list(ours.values()), list(theirs.values()), atol=1e-4)
     assert read_lines(metrics)[-1]["eval/total_weights"] == TARGETS
+    by_source = source_losses(metrics.parent)
+    assert by_source == [pytest.approx(step, abs=1e-4) for step in source_losses(alone)]
+    assert len(by_source[0]) == 3

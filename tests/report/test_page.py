@@ -114,6 +114,18 @@ def test_a_campaign_shows_its_phases_shares_and_rollback(tmp_path):
         assert shares == pytest.approx(MIXTURES[phase])
 
 
+def test_each_source_has_a_line_of_its_loss_in_the_colour_of_its_share(tmp_path):
+    def metrics(step):
+        line = {"data/code/tokens": step, "data/<web>/tokens": 9 * step, "learning/<web>/loss": 3.5}
+        return line | ({"learning/code/loss": 2.0} if step == 2 else {})
+
+    page = Page(Story(tmp_path).start().train(2, metrics=metrics))
+    notes = set(page.notes("Training loss by source"))
+    assert notes == {"<web>: 3.5 at step 1", "<web>: 3.5 at step 2", "code: 2 at step 2"}
+    assert [len(page.paths(f"line c{place}")[0].split()) for place in (0, 1)] == [4, 2]
+    assert list(page.shares()[2]) == ["<web>", "code"]
+
+
 def test_the_heat_maps_show_where_a_spike_began(tmp_path):
     calm, spiking = (long_run(tmp_path, rate, 500) for rate in (1e-3, 3e-3))
     assert "Around the largest spike" not in Page(calm).texts

@@ -50,8 +50,9 @@ def cross_entropy(
     targets: jax.Array,  # [batch, length]
     weights: jax.Array,  # [batch, length]; 0 leaves a token out
     options: LossOptions,
-) -> tuple[jax.Array, dict[str, jax.Array]]:
-    """The weighted loss to differentiate, and the plain sums `lm_loss` and `z_loss` to report."""
+) -> tuple[jax.Array, dict[str, jax.Array], jax.Array]:
+    """The weighted loss to differentiate; and to report, the plain sums `lm_loss` and `z_loss`,
+    and each token's `lm_loss`."""
     return _sharded(hidden, head, targets, weights, options, with_gradients=False)[0]
 
 
@@ -78,22 +79,25 @@ def _sharded(
             padding = [(0, -tokens % count)] + [(0, 0)] * (x.ndim - 2)
             return jnp.pad(jax.lax.collapse(x, 0, 2), padding).reshape(count, -1, *x.shape[2:])
 
+        def from_chunks(x: jax.Array) -> jax.Array:
+            return jax.lax.collapse(x, 0, 2)[:tokens].reshape(*hidden.shape[:2], *x.shape[2:])
+
         zeros = [jnp.zeros(tile.head.shape) for tile in tiles] if with_gradients else None
         chunks = jax.tree.map(in_chunks, (hidden, *labels))
-        d_tiles, (sums, d_hidden) = jax.lax.scan(chunk, zeros, chunks)
-        sums = jax.lax.psum(jax.tree.map(jnp.sum, sums), token_axes)
+        d_tiles, (terms, d_hidden) = jax.lax.scan(chunk, zeros, chunks)
+        objective, sums = jax.lax.psum(jax.tree.map(jnp.sum, terms), token_axes)
+        losses = objective, sums, from_chunks(terms[1]["lm_loss"])
         if d_tiles is None:
-            return sums, None
-        d_head = jnp.concatenate(d_tiles)
-        d_hidden = jax.lax.collapse(d_hidden, 0, 2)[:tokens].reshape(hidden.shape)
-        return sums, (jax.lax.psum(d_hidden, vocab_axes), jax.lax.psum(d_head, token_axes))
+            return losses, None
+        d_head, d_hidden = jnp.concatenate(d_tiles), from_chunks(d_hidden)
+        return losses, (jax.lax.psum(d_hidden, vocab_axes), jax.lax.psum(d_head, token_axes))
 
     padded_head = jnp.pad(head.astype(hidden.dtype), [(0, -vocab % shard_count("vocab")), (0, 0)])
     arrays, labels = (spec("batch", "length", None), spec("vocab", None)), spec("batch", "length")
-    out_specs = PartitionSpec(), arrays if with_gradients else None
+    out_specs = (PartitionSpec(), PartitionSpec(), labels), arrays if with_gradients else None
     run = on_each_shard(shard, (*arrays, labels, labels), out_specs)
-    sums, gradients = run(hidden, padded_head, targets, weights)
-    return sums, gradients and (gradients[0], gradients[1][:vocab].astype(head.dtype))
+    losses, gradients = run(hidden, padded_head, targets, weights)
+    return losses, gradients and (gradients[0], gradients[1][:vocab].astype(head.dtype))
 
 
 def _chunk(

@@ -109,7 +109,8 @@ class Model:
     ) -> tuple[jax.Array, Sums]:
         """The objective, in which each target counts `token_weight`, and unweighted sums.
 
-        Sums named `*_loss` are the objective's terms. The others are statistics by layer.
+        Sums named `*_loss` are the objective's terms. `row_losses` is each row's part of
+        `lm_loss`. The others are statistics by layer.
         """
         config, decoder = self.config, self._decoder(params)
         context = decoder.new_context(self.execution, batch, dropout_keys)
@@ -140,7 +141,9 @@ class Model:
         options = LossOptions(chunk, self.config.final_logits_soft_cap, z_loss, tiles)
         hidden, head = for_the_loss(*decoder.with_head(state))
         # NO_LOSS is no row of the head.
-        return cross_entropy(hidden, head, jnp.maximum(batch.targets, 0), weights, options)
+        targets = jnp.maximum(batch.targets, 0)
+        objective, sums, token_losses = cross_entropy(hidden, head, targets, weights, options)
+        return objective, sums | {"row_losses": token_losses.sum(-1)}
 
     def update_buffers(self, params: Params, sums: Sums) -> Params:
         """Move each router's bias towards an even load, given the sums of a whole step."""

@@ -157,6 +157,7 @@ class UserModel:
             "z_loss": z_loss * jnp.square(log_total),
         }
         sums: dict[str, Any] = {n: jnp.where(counts, term, 0).sum() for n, term in terms.items()}
+        sums["row_losses"] = jnp.where(counts, terms["lm_loss"], 0).sum(-1)
         objective = token_weight * (sums["lm_loss"] + sums["z_loss"])
         if written:
             sums |= {"written": jax.tree.map(jnp.float32, written), "calls": jnp.float32(1)}

@@ -53,7 +53,7 @@ def run_curves(history: History) -> list[Plot]:
     plots = [_curve(history, "Loss", train=LOSS, eval=EVAL_LOSS)]
     plots += [_curve(history, _TITLES[n], train=n) for n in (RATE, THROUGHPUT, GRAD_NORM, MFU)]
     plots += [_curve(history, name, eval=name) for name in _other_scores(history.series)]
-    return [plot for plot in (*plots, _source_shares(history)) if plot]
+    return [plot for plot in (*plots, _source_losses(history), _source_shares(history)) if plot]
 
 
 def _other_scores(names: Iterable[str]) -> list[str]:
@@ -136,12 +136,36 @@ def _draw_bins(plot: Plot, kind: str, bins: Bins, label: str) -> None:
         plot.note(middle, mean, f"{step_range(first, last)}: {value}{spread}")
 
 
-def _source_shares(history: History) -> Plot | None:
+def _tokens_by_source(history: History) -> dict[str, Series]:
+    """The largest first. A source has the colour of its place here in every plot."""
     sources = {
-        shorten(match[1]): series.finite()
+        match[1]: series.finite()
         for name, series in history.series.items()
         if (match := SOURCE_TOKENS.fullmatch(name)) and len(series.finite().steps)
     }
+    return dict(sorted(sources.items(), key=lambda source: -source[1].last()))
+
+
+def _source_losses(history: History) -> Plot | None:
+    lines = []
+    for place, name in enumerate(list(_tokens_by_source(history))[: len(COLOURS)]):
+        if len((series := history.metric(f"learning/{name}/loss")).steps):
+            bins = series.binned(MOST_POINTS // 4)
+            steps = (bins.first_steps + bins.last_steps) / 2
+            lines.append(_OverlaidLine(colour(place), shorten(name), steps, steps, bins.means))
+    if not lines:
+        return None
+    shown = Series(*np.concatenate([(line.xs, line.xs, line.values) for line in lines], axis=1))
+    x = _step_axis(history, shown.steps, is_wide=True)
+    plot = Plot("Training loss by source", x, _value_axis(LOSS, shown.finite(), x), "wide")
+    plot.legend |= {line.kind: line.label for line in lines}
+    _mark_phases(plot, history, with_names=True)
+    _draw_lines(plot, lines)
+    return plot
+
+
+def _source_shares(history: History) -> Plot | None:
+    sources = _tokens_by_source(history)
     steps = np.unique(np.concatenate([[], *(series.steps for series in sources.values())]))
     if len(sources) < 2 or len(steps) < 2:
         return None
@@ -151,7 +175,7 @@ def _source_shares(history: History) -> Plot | None:
     edges = np.unique([*steps[::width], *phases, steps[-1]])
     tokens = np.maximum(np.diff([series.total_at(edges) for series in sources.values()]), 0)
     shares = tokens / np.maximum(tokens.sum(axis=0), 1)
-    bands = sorted(zip(sources, shares, strict=True), key=lambda band: -band[1].sum())
+    bands = list(zip(map(shorten, sources), shares, strict=True))
     if rest := bands[len(COLOURS) :]:
         bands[len(COLOURS) :] = [(f"{len(rest)} more", sum(share for _, share in rest))]
 
@@ -200,6 +224,11 @@ def _overlay(comparison: Comparison, name: str, measure: str) -> Plot | None:
     end, ticks = max(line.xs[-1] for line in lines), 10 if is_wide else 5
     x = time_axis(end, ticks - 2) if measure == "time" else linear_axis(0, end, ticks, smallest=1)
     plot = Plot(_TITLES.get(name, name), x, _shared_axis(name, lines), "wide" if is_wide else "")
+    _draw_lines(plot, lines)
+    return plot
+
+
+def _draw_lines(plot: Plot, lines: Sequence[_OverlaidLine]) -> None:
     for line in reversed(lines):  # the best ends up on top
         plot.line(line.kind, line.xs, line.values)
         if len(line.xs) <= 20:
@@ -213,7 +242,6 @@ def _overlay(comparison: Comparison, name: str, measure: str) -> Plot | None:
                 nearest = np.abs(line.xs - at).argmin()
                 value, step = line.values[nearest], count(line.steps[nearest])
                 plot.note(at, value, f"{line.label}: {measurement(value)} at step {step}")
-    return plot
 
 
 def _progress(history: History, series: Series, measure: str) -> np.ndarray:

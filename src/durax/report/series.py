@@ -17,6 +17,7 @@ THROUGHPUT, MFU = "perf/per_device_tokens_per_sec", "perf/mfu"
 EVAL_SECONDS = "perf/eval_time_seconds"
 EXPERT_LOAD = "layers/expert_load"
 SOURCE_TOKENS = re.compile(r"data/(.+)/tokens")
+SOURCE_LOSS = re.compile(r"learning/(.+)/loss")
 LAYER_METRIC = re.compile(r"(layers/[^/]+)/([0-9]+)")
 _WANTED = {LOSS, RATE, GRAD_NORM, TOKENS, TARGETS, THROUGHPUT, MFU, EVAL_SECONDS}
 
@@ -102,5 +103,5 @@ def collect_series(lines: Iterable[Mapping[str, Any]], also: str = "") -> dict[s
 
 @functools.cache
 def _is_wanted(name: str) -> bool:
-    is_detail = SOURCE_TOKENS.fullmatch(name) or LAYER_METRIC.fullmatch(name)
-    return name in _WANTED or name.startswith("eval/") or bool(is_detail)
+    is_detail = any(each.fullmatch(name) for each in (SOURCE_TOKENS, SOURCE_LOSS, LAYER_METRIC))
+    return name in _WANTED or name.startswith("eval/") or is_detail

@@ -133,6 +133,8 @@ def _pooled(metrics: Metrics) -> Metrics:
     def pool(name: str, values: jax.Array) -> jax.Array:
         if name == "total_weights":
             return values.sum()
+        if name.startswith("rows/"):
+            return jnp.concatenate(list(values), axis=-1)
         if name.endswith("loss"):
             return (values * tokens).sum() / jnp.maximum(tokens.sum(), 1)
         if name in ("skipped", "nonfinite_streak", "expert_load_max"):

@@ -14,6 +14,7 @@ from durax.logging.json_lines import plain
 from durax.parallel import hosts
 from durax.parallel.accelerators import peak_tflops
 from durax.train.schedule import RunSchedule
+from durax.train.source_losses import source_losses
 from durax.train.step import TrainStep
 
 
@@ -57,8 +58,9 @@ class MetricsLog:
             if name.startswith("layers/"):
                 for index, number in np.ndenumerate(value):
                     of_layers["/".join([name, *map(str, index)])] = float(number)
-            else:
+            elif not name.startswith("rows/"):
                 metrics[f"learning/{name}"] = value.item()
+        metrics |= source_losses(schedule, step, values)
         metrics["learning/current_learning_rate"] = rate = schedule.rate(step)
         for group, weight_decay in train_step.optimizer.weight_decays.items():
             metrics[f"learning/learning_rate/{group}"] = rate

@@ -18,6 +18,7 @@ from durax.config.division import rows_per_step
 from durax.config.phases import Phase, read_phases
 from durax.config.settings import DEFAULT
 from durax.data.datasets import Dataset, load_data_of_phases
+from durax.data.sources.source import is_mixture
 from durax.data.tokenizer import load_tokenizer
 from durax.eval.evaluator import Evaluator, evaluating_phase, load_evaluator
 from durax.model.execution import Execution
@@ -190,4 +191,4 @@ def _mesh(phase: Phase, devices: Sequence[Any] | None) -> Mesh:
 
 
 def _program(config: Config) -> Any:
-    return config.model, config.execution
+    return config.model, config.execution, is_mixture(config)

@@ -71,6 +71,10 @@ class RunSchedule:
     def total_steps(self) -> int:
         return self.spans[-1].end
 
+    @property
+    def has_several_sources(self) -> bool:
+        return len({source.name for span in self.spans for source in span.data.spec.sources}) > 1
+
     def number_of(self, step: int) -> int:
         """Which span holds this step. Steps count from 1."""
         holders = (n for n, span in enumerate(self.spans) if span.end >= max(step, 1))
@@ -91,9 +95,8 @@ class RunSchedule:
         """How much of each source the run has read once this step is done."""
         if not self.timeline.segments:
             return {}
-        names = {source.name for span in self.spans for source in span.data.spec.sources}
         row = self.timeline.segment_of(step).row_after(step)
-        return self.data_of(step).metrics(row, by_source=len(names) > 1)
+        return self.data_of(step).metrics(row, by_source=self.has_several_sources)
 
     def ends_a_phase(self, step: int) -> bool:
         return any(span.phase.name and span.end == step for span in self.spans)

@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 from durax.config import Config
 from durax.data.batch import Batch, has_loss
 from durax.data.loader import batch_template
+from durax.data.sources.source import is_mixture
 from durax.model import Params
 from durax.model.execution import Execution
 from durax.model.params import merged, subset
@@ -171,7 +172,7 @@ class TrainStep:
         targets = has_loss(batch).sum()
         weight = 1 / jnp.maximum(targets, 1)
         differentiate = Gradients(self.config, self.model, trainable, health)
-        gradients, sums = differentiate(params, batch, keys, weight * loss_scale)
+        gradients, sums, row_losses = differentiate(params, batch, keys, weight * loss_scale)
 
         losses = {name: total * weight for name, total in sums.items() if name.endswith("_loss")}
         loss, norm = jnp.asarray(sum(losses.values())), global_norm(gradients) / loss_scale
@@ -197,6 +198,8 @@ class TrainStep:
             **({"loss_scale": loss_scale} if scales_loss else {}),
             **expert_metrics(sums),
         }
+        if is_mixture(self.config):  # the host knows each row's source
+            metrics |= {"rows/losses": row_losses, "rows/targets": has_loss(batch).sum(-1)}
         if health:
             raw = jax.tree.map(lambda gradient: jnp.float32(gradient) / loss_scale, gradients)
             metrics |= layer_metrics(self.model, params, new_params, raw, sums, batch)

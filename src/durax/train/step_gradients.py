@@ -16,6 +16,8 @@ from durax.optim.state import sharded_over_data
 from durax.parallel.sharding import as_stored
 
 Sums = dict[str, Any]
+# The gradients, the model's sums, and each row's cross-entropy as `[microbatches, rows]`.
+Totals = tuple[Params, Sums, jax.Array]
 
 
 def check_types(config: Config, model: AnyModel) -> None:
@@ -32,36 +34,38 @@ class Gradients:
     def __init__(self, config: Config, model: AnyModel, trainable: Params, health: bool) -> None:
         self._config, self._model, self._trainable, self._health = config, model, trainable, health
 
-    def __call__(self, params: Params, batch: Batch, keys: Any, weight: Any) -> tuple[Params, Sums]:
-        """Of the trainable parameters, with each target counting `weight`; and the model's sums."""
+    def __call__(self, params: Params, batch: Batch, keys: Any, weight: Any) -> Totals:
+        """The gradients are of the trainable parameters, with each target counting `weight`."""
         shape = self._model.mesh.shape
         has_loop = len(batch.inputs) > 1 or shape["pipeline"] > 1
         # A user's module has to see whole microbatches, or its dropout would depend on the mesh.
         copies_apart = has_loop and shape["data"] > 1 and isinstance(self._model, Model)
         accumulate = self._accumulate_in_each_copy if copies_apart else self._accumulate
         target_share = has_loss(batch).sum() / jnp.maximum((batch.segment_ids != 0).sum(), 1)
-        gradients, sums = accumulate(params, batch, keys, weight, target_share)
+        gradients, sums, row_losses = accumulate(params, batch, keys, weight, target_share)
         template = sharded_over_data(self._trainable, self._config.execution)
-        return as_stored(gradients, template), sums
+        return as_stored(gradients, template), sums, row_losses
 
-    def _accumulate_in_each_copy(self, *arguments: Any) -> tuple[Params, Sums]:
+    def _accumulate_in_each_copy(self, *arguments: Any) -> Totals:
         """Each copy of the model sums its own microbatches, so they exchange gradients once."""
         whole, rows = PartitionSpec(), PartitionSpec(None, "data")
 
-        def in_one_copy(*arguments: Any) -> tuple[Params, Sums]:
-            return jax.tree.map(lambda x: sum_over(x, "data"), self._accumulate(*arguments))
+        def in_one_copy(*arguments: Any) -> Totals:
+            gradients, sums, row_losses = self._accumulate(*arguments)
+            gradients, sums = jax.tree.map(lambda x: sum_over(x, "data"), (gradients, sums))
+            return gradients, sums, row_losses
 
         return jax.shard_map(
             in_one_copy,
             in_specs=(whole, rows, rows, whole, whole),
-            out_specs=whole,
+            out_specs=(whole, whole, rows),
             axis_names={"data"},
             check_vma=False,
         )(*arguments)
 
     def _accumulate(
         self, params: Params, batch: Batch, keys: Any, weight: Any, target_share: Any
-    ) -> tuple[Any, Sums]:
+    ) -> Totals:
         z_loss, dtype = self._config.optimizer.z_loss_multiplier, self._config.execution.grad_dtype
         trained = subset(params, self._trainable)
 
@@ -80,7 +84,10 @@ class Gradients:
             return jax.tree.map(jnp.add, total, gradients), sums
 
         if len(batch.inputs) == 1:
-            return microbatch(*jax.tree.map(lambda x: x[0], (batch, keys)))
+            gradients, sums = microbatch(*jax.tree.map(lambda x: x[0], (batch, keys)))
+            row_losses = sums.pop("row_losses")
+            return gradients, sums, row_losses[None]
         zeros = jax.tree.map(lambda param: jnp.zeros(param.shape, dtype), trained)
         gradients, sums = jax.lax.scan(add, as_stored(zeros, self._trainable), (batch, keys))
-        return gradients, jax.tree.map(lambda each: each.sum(0), sums)
+        row_losses = sums.pop("row_losses")
+        return gradients, jax.tree.map(lambda each: each.sum(0), sums), row_losses

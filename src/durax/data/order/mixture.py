@@ -168,6 +168,11 @@ class MixtureState:
         for member, places, ahead in self._interleaver.deal(rows):
             yield member, places, *self.cursor_of(member).spans(ahead, self.length)
 
+    def places_by_source(self, rows: np.ndarray) -> dict[str, np.ndarray]:
+        """For each source with any of these rows, their places among `rows`."""
+        dealt = self._interleaver.deal(rows)
+        return {self.cursor_of(member).name: places for member, places, _ in dealt}
+
     def cursors_at(self, row: int) -> list[Cursor]:
         cursors = list(self.cursors)
         if row:

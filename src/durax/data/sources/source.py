@@ -163,6 +163,14 @@ def find_sources(
     return [FileSource("python", 1.0, (default,), config, options)]
 
 
+def is_mixture(config: Config) -> bool:
+    """Whether the training rows come from several sources. It looks at no file."""
+    if config.data.dataset_type == "synthetic" or not config.data.train_files:
+        return False
+    entries, has_weights = _parse(config, "train_files")
+    return has_weights and len(entries) > 1
+
+
 def joined(name: str, sources: list[FileSource]) -> FileSource:
     """One source with the files of them all, each once."""
     patterns = tuple(pattern for source in sources for pattern in source.patterns)
