@@ -263,9 +263,12 @@ ray_address: ""                  # the Ray cluster that prepares; empty starts o
 # ---- Evaluation
 forecast: []                     # for the report, as durax ladder writes it: [held-out loss, low, high, parameters, tokens]
 eval_interval: 100               # steps between evaluations, and the last step; -1 for none
+eval_intervals: []               # for a task or an evaluator with an interval of its own: [mmlu=5000]
 eval_steps: -1                   # batches an evaluation; -1 reads the whole set
 eval_tasks: []                   # files of multiple-choice or completion items, each a task named after its file
 eval_task_layouts: []            # for a task whose fields leave its prompt in doubt: [dev=arc]; arc, mmlu, lambada or ours
+eval_fewshot: 0                  # solved examples before each item of a task
+eval_fewshot_files: []           # where a task's examples come from, if not from its other items: [piqa=piqa/train.jsonl]
 record_internal_nn_metrics: 0    # steps between records of each layer's norms; 0 for none
 target_eval_loss: 0.0            # stop when eval/avg_loss reaches this; 0 never stops
 monitor_metric: eval/avg_loss    # ranks checkpoints and drives early stopping

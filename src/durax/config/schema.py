@@ -14,6 +14,7 @@ from durax.config.values import (
     FilePatterns,
     Fraction,
     Integer,
+    Intervals,
     NonNegative,
     OnUnlessOff,
     OptionalText,
@@ -258,15 +259,29 @@ class DataConfig(Section):
 
 class EvaluationConfig(Section):
     eval_interval: Annotated[SizeOrAuto, synonyms(**{"0": "-1"})]
+    eval_intervals: Intervals
     eval_steps: SizeOrAuto
     eval_tasks: FileList
     eval_task_layouts: TextList
+    eval_fewshot: Annotated[Count, OrZero]
+    eval_fewshot_files: TextList
     record_internal_nn_metrics: Annotated[Count, OrZero, synonyms(true="1", false="0")]
     target_eval_loss: Annotated[NonNegative, OrZero]
     monitor_metric: Text
     monitor_mode: Literal["min", "max"]
     early_stopping_patience: Annotated[Count, OrZero]
     early_stopping_min_delta: NonNegative
+
+    @property
+    def own_intervals(self) -> dict[str, int]:
+        """By the name of a task or an evaluator."""
+        entries = (entry.partition("=") for entry in self.eval_intervals)
+        return {name: int(steps) for name, _, steps in entries}
+
+    def interval_of(self, metric: str) -> int:
+        """The steps between the evaluations that measure this metric."""
+        owner = metric.replace("eval/ema/", "eval/").removeprefix("eval/").partition("/")[0]
+        return self.own_intervals.get(owner, self.eval_interval)
 
 
 class CheckpointConfig(Section):

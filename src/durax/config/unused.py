@@ -55,6 +55,10 @@ _NEEDS = [
     _on("skip_step_on_spikes", "skip_step_interval skip_step_scaling_factor"),
     _on("rollback_on_divergence", "max_rollbacks"),
     _on("early_stopping_patience", "early_stopping_min_delta"),
+    _Need(
+        "eval_interval above 0", "eval_interval", lambda c: c.eval_interval > 0, "eval_intervals"
+    ),
+    _on("eval_fewshot", "eval_fewshot_files"),
     _equal("dataset_type", "files", "train_files eval_files hf_path"),
     _equal(
         "rope_type",

@@ -111,6 +111,13 @@ def _phases(value: Any) -> list[dict[str, Any]]:
     return [{str(key): _as_written(item) for key, item in phase.items()} for phase in phases]
 
 
+def _interval(entry: str) -> str:
+    name, _, steps = entry.partition("=")
+    if not (name and steps and _whole_number(steps) > 0):
+        raise ValueError("it should be a list such as [mmlu=5000], with steps above 0")
+    return f"{name}={_whole_number(steps)}"
+
+
 def _positive_or_minus_one(value: float) -> float:
     if value <= 0 and value != -1:
         raise ValueError("it should be greater than 0, or -1")
@@ -147,6 +154,7 @@ OptionalText = Annotated[Text, OrEmpty]
 FilePatterns = Annotated[OptionalText, BeforeValidator(_file_patterns)]
 AsList = BeforeValidator(_items)
 TextList = Annotated[tuple[Text, ...], AsList]
+Intervals = Annotated[tuple[Annotated[Text, AfterValidator(_interval)], ...], AsList]
 FileList = Annotated[
     TextList, BeforeValidator(lambda v: v.replace(";", ",") if isinstance(v, str) else v)
 ]

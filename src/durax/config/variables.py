@@ -14,7 +14,7 @@ _PATH_KEYS = """
     load_parameters_path load_full_state_path tokenizer_path hf_path hf_data_dir
     ray_address cloud_logging_endpoint dataset_path
 """.split()
-_DATA_KEYS = ("train_files", "eval_files", "eval_tasks", "phases")
+_DATA_KEYS = ("train_files", "eval_files", "eval_tasks", "eval_fewshot_files", "phases")
 # The last choice is any other `${...}`, such as a shell's default or OmegaConf's resolvers.
 _VARIABLE = re.compile(r"\$\$|\$\{(\w+)\}|\$([A-Za-z_]\w*)|\$\{[^}]*\}?", re.ASCII)
 

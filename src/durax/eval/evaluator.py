@@ -21,7 +21,7 @@ from durax.convert.sources import Weights, run_dir_of
 from durax.data.held_out import HeldOut, load_evaluation_data
 from durax.errors import ConfigError
 from durax.eval.scoring import GaveUp, Scorer
-from durax.eval.tasks import Task, read_tasks
+from durax.eval.tasks import Task, read_prompted_tasks
 from durax.logging import read_events
 from durax.model import Params
 from durax.model.user_model import AnyModel, load_model
@@ -179,7 +179,7 @@ def _load_tasks(config: Config, scorer: Scorer) -> list[Task]:
     tasks: list[Task] = []
 
     def read() -> int:
-        for name, items in read_tasks(config).items():
+        for name, items in read_prompted_tasks(config).items():
             task = Task(name, items, scorer.tokenizer, config.data.add_bos, scorer.context_length)
             scorer.check_continuations(task.requests, name)
             tasks.append(task)

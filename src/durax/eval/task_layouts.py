@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 Record = Mapping[str, Any]
 
+_MMLU_HEADING = "The following are multiple choice questions (with answers) about "
+
 
 class Item(NamedTuple):
     """With a single choice it is a completion, which is right if greedy decoding would write it.
@@ -108,11 +110,22 @@ def _mmlu(record: Record) -> Item:
     context = "\n".join([_text(record, "question").strip(), *lines, "Answer:"])
     if record.get("subject"):
         subject = _text(record, "subject").replace("_", " ")
-        heading = f"The following are multiple choice questions (with answers) about {subject}."
-        context = f"{heading}\n\n{context}"
+        context = f"{_MMLU_HEADING}{subject}.\n\n{context}"
     if record.get("answer") in letters:
         return Item(context, letters, letters.index(record["answer"]))
     return Item(context, letters, _answer(record, "answer", len(letters)))
+
+
+def is_mmlu(item: Item) -> bool:
+    return item.joint == " " and all(f"\n{choice}. " in item.context for choice in item.choices)
+
+
+def split_heading(item: Item) -> tuple[str, str]:
+    """What stands once before all of an item's examples, if anything, and its own question."""
+    if not item.context.startswith(_MMLU_HEADING):
+        return "", item.context
+    heading, gap, question = item.context.partition("\n\n")
+    return heading + gap, question
 
 
 def _lambada(record: Record) -> Item:

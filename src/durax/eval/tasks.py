@@ -4,7 +4,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from durax.config import Config
 from durax.config.config import absolute
 from durax.data.tokenizer import Tokenizer
 from durax.errors import InputError
+from durax.eval.fewshot import with_examples
 from durax.eval.requests import encode_pairs, split_at_word
 from durax.eval.task_layouts import LAYOUTS, BadItem, Item, to_item
 
@@ -68,23 +69,50 @@ class Task:
 
 
 def read_tasks(config: Config) -> dict[str, list[Item]]:
-    """Each task's items, by the task's name."""
-    files, layouts = find_tasks(config), {}
-    for entry in config.evaluation.eval_task_layouts:
-        name, _, layout = entry.partition("=")
-        if name not in files or layout not in LAYOUTS:
-            problem = f"write TASK=LAYOUT, with a task of [{', '.join(files)}] and a layout of "
-            raise config.error(f"{problem}[{', '.join(LAYOUTS)}]", "eval_task_layouts")
-        layouts[name] = layout
+    """Each task's items without examples, by the task's name."""
+    files = find_tasks(config)
+    layouts = _by_task(config, "eval_task_layouts", "LAYOUT", files)
+    if not LAYOUTS.keys() >= set(layouts.values()):
+        problem = f"write TASK=LAYOUT, with a task of [{', '.join(files)}] and a layout of "
+        raise config.error(f"{problem}[{', '.join(LAYOUTS)}]", "eval_task_layouts")
     return {name: read_items(location, layouts.get(name)) for name, location in files.items()}
+
+
+def read_prompted_tasks(config: Config) -> dict[str, list[Item]]:
+    """The same, with `eval_fewshot` examples in each item's context."""
+    tasks, count = read_tasks(config), config.evaluation.eval_fewshot
+    if not count:
+        return tasks
+    layouts = _by_task(config, "eval_task_layouts", "LAYOUT", tasks)
+    files = _by_task(config, "eval_fewshot_files", "FILE", tasks)
+    for name, items in tasks.items():
+        others = None
+        if name in files:
+            if not storage.stat(location := _located(config, files[name])):
+                raise config.error(f"there is no file {location}", "eval_fewshot_files")
+            others = read_items(location, layouts.get(name))
+        try:
+            tasks[name] = with_examples(items, count, others)
+        except InputError as error:
+            raise config.error(
+                f"in {name}, {error}", "eval_fewshot", "eval_fewshot_files"
+            ) from None
+    return tasks
+
+
+def _by_task(config: Config, key: str, what: str, tasks: Collection[str]) -> dict[str, str]:
+    entries = (entry.partition("=") for entry in getattr(config, key))
+    values = {name: value for name, _, value in entries}
+    if not all(name in tasks and value for name, value in values.items()):
+        raise config.error(f"write TASK={what}, with a task of [{', '.join(tasks)}]", key)
+    return values
 
 
 def find_tasks(config: Config) -> dict[str, str]:
     """Each task's file, by the task's name."""
     found: dict[str, str] = {}
     for entry in config.evaluation.eval_tasks:
-        local = os.path.join(config.data.dataset_path, os.path.expanduser(entry))
-        pattern = absolute(entry if "://" in entry else local)
+        pattern = _located(config, entry)
         locations = _matches(pattern)
         if not locations:
             raise config.error(f"no JSON Lines or Parquet file matches {pattern}", "eval_tasks")
@@ -94,6 +122,11 @@ def find_tasks(config: Config) -> dict[str, str]:
                 problem = f"{found[name]} and {location} would both be `{name}`. Rename one"
                 raise config.error(problem, "eval_tasks")
     return found
+
+
+def _located(config: Config, path: str) -> str:
+    local = os.path.join(config.data.dataset_path, os.path.expanduser(path))
+    return absolute(path if "://" in path else local)
 
 
 def _matches(pattern: str) -> list[str]:

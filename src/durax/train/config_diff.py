@@ -16,7 +16,7 @@ _SILENT_SECTIONS = ("sampling", "launch")
 # It stands for eval_files, which may only have moved.
 _EVALUATION_KEYS = """
     evaluated_data eval_data_columns eval_steps evaluators max_target_length packing
-    tokenizer_path add_bos add_eos dataset_type sft_train_on_completion_only
+    tokenizer_path add_bos add_eos dataset_type sft_train_on_completion_only eval_fewshot
 """.split()
 _TRAINING_LOSS_KEYS = ("train_files", "z_loss_multiplier", "load_balance_loss_weight")
 _OTHER_KEYS_OF_THE_LOSS = """
