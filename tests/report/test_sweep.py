@@ -50,6 +50,10 @@ def test_each_combination_has_a_name_that_outlasts_changes_to_the_grid(tmp_path,
         (["load_full_state_path=/no/such/run", "steps=5,6"], "/no/such/run"),
         (["registry_uri=mysql://me:hunter2@db,"], "mysql://me:***@db, lists an empty value"),
         (["run_name=a,b"], "can't be swept"),
+        (["steps=5,6", "adam_b1=.7,.8,.9", "--tie=steps,adam_b1"], "steps has 2, adam_b1 has 3"),
+        (["steps=5,6", "adam_b1=.7", "--tie=steps,adam_b1"], "`adam_b1`, which needs several"),
+        (["steps=5,6", "--tie=steps,steps"], "`steps` twice"),
+        (["model_size=1e6,100"], "model_size=100 "),
         ([f"{key}=1,2,3,4,5,6,7,8,9,10,11" for key in "abcdefghijkl"], "more than 1,000 runs"),
     ],
 )
@@ -91,7 +95,15 @@ def test_a_second_sweep_does_only_what_is_left(tmp_path, monkeypatch, capsys):
     assert [run_command(["sweep", *settings]) for _ in range(3)] == [42, 0, 0]
     assert started == [1e30, 0.01, 0.02, 0.01]
     page = tmp_path / "default-sweep.html"
-    assert capsys.readouterr().out.splitlines()[-1] == str(page) and "diverged" in page.read_text()
+    *ranking, path = capsys.readouterr().out.splitlines()[-5:]
+    assert path == str(page) and "diverged" in page.read_text()
+    header, first, second, last = (line.split() for line in ranking)
+    assert header == ["#", "Run", "learning/loss", "State"] and (first[0], second[0]) == ("1", "2")
+    assert float(first[2]) == pytest.approx(losses(tmp_path / first[1])[6], rel=1e-4)
+    assert float(first[2]) < float(second[2]) and last[1::2] == [
+        "default-learning_rate-1e30",
+        "diverged",
+    ]
 
     assert run_command(["sweep", *settings, "steps=7", "--dry-run"]) == 0
     assert capsys.readouterr().out.count("durax train") == 3
@@ -126,3 +138,15 @@ def test_sigterm_saves_the_run_under_way_and_starts_no_other(tmp_path):
     assert [folder.name for folder in tmp_path.glob("default*")] == [run_dir.name]
     commits = [e for e in read_lines(run_dir / "events.jsonl") if e["event_type"] == "commit"]
     assert [commit["step"] for commit in commits] == [max(losses(run_dir))]
+
+
+def test_tied_keys_take_their_values_together(tmp_path, capsys):
+    settings = "model_size=1e5,1e6,1e7", "adam_b1=0.8,0.9", "learning_rate=1e-2,1e-2,3e-3"
+    command = ["sweep", f"base_output_directory={tmp_path}", *settings, "--dry-run"]
+    assert run_command([*command, "--tie", "learning_rate,model_size"]) == 0
+    runs = [dict(re.findall(r"(\w+)=(\S+)", line)) for line in capsys.readouterr().out.splitlines()]
+    assert [(run["model_size"], run["learning_rate"], run["adam_b1"]) for run in runs] == [
+        (*pair, b1)
+        for pair in [("1e5", "1e-2"), ("1e6", "1e-2"), ("1e7", "3e-3")]
+        for b1 in ("0.8", "0.9")
+    ]

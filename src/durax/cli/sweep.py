@@ -11,16 +11,18 @@ import shlex
 import signal
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from durax.cli import launch, report
 from durax.config import Config, default_values, load_config_from_arguments
 from durax.config.maxtext_keys import ALIASES
 from durax.config.settings import CONFIG_VERSION
 from durax.errors import DuraxError, InputError, Preempted
+from durax.report import formatting
 from durax.report.history import History
 from durax.train.config_diff import changed_settings
+from durax.train.phase_setup import with_vocabulary
 from durax.train.resolve import resolve
 
 logger = logging.getLogger(__name__)
@@ -45,33 +47,54 @@ def run(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
         help="as for train; every combination of the listed values is a run",
     )
     parser.add_argument(
-        "--launch", choices=launch.LAUNCHERS, help="submit the runs, instead of training here"
+        "--tie",
+        action="append",
+        default=[],
+        metavar="KEY,KEY",
+        help="these keys take their first values together, then their second, and so on",
     )
-    parser.add_argument("--dry-run", action="store_true", help="print what is left; start nothing")
+    add_run_options(parser)
     options = parser.parse_intermixed_args(arguments)
-    base_name, runs = _grid(options.settings)
-    if not options.launch:  # a machine that only submits may not see the weights or the bucket
-        for each in runs:
-            resolve(each.config)  # what train would refuse is refused before the first run
-    failures = _do_what_is_left(runs, options.launch, options.dry_run)
+    base_name, runs = _grid(options.settings, options.tie)
+    code = do_what_is_left(runs, options.launch, options.dry_run)
     started = [each.config.run_dir for each in runs if _history(each.config.run_dir)]
     if started and not options.dry_run:
         page = os.path.join(os.path.dirname(started[0]), f"{base_name}-sweep.html")
-        print(report.write_report(started, page)["report"])
-    for name, code in failures.items():
-        logger.error("%s ended with exit code %d. The same command tries it again.", name, code)
-    return next(iter(failures.values()), 0)
+        summary = report.write_report(started, page)
+        print(*(_ranking(summary) if len(started) > 1 else []), summary["report"], sep="\n")
+    return code
 
 
-def _do_what_is_left(
-    runs: Sequence[SweepRun], launcher: str | None, dry_run: bool
-) -> dict[str, int]:
-    """Returns the exit code of each run that failed, by its name."""
+def add_run_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--launch", choices=launch.LAUNCHERS, help="submit the runs, instead of training here"
+    )
+    parser.add_argument("--dry-run", action="store_true", help="print what is left; start nothing")
+
+
+def _ranking(comparison: Mapping[str, Any]) -> list[str]:
+    keys = list(comparison["runs"][0]["scored_with"])  # runs that differ in these are ranked apart
+    rows = [[*keys, "#", "Run", comparison["monitor_metric"], "State"]]
+    for each in comparison["runs"]:
+        scored_with = (formatting.setting(each["scored_with"][key]) for key in keys)
+        state = "diverged" if each["diverged"] else each["state"]
+        rank, score = formatting.count(each["rank"]), formatting.quantity(each["last"], 5)
+        rows.append([*scored_with, rank, each["label"], score, state])
+    return formatting.table(rows)
+
+
+def do_what_is_left(runs: Sequence[SweepRun], launcher: str | None, dry_run: bool) -> int:
+    """Returns the exit code of the first run that failed, or 0."""
+    if not launcher:  # a machine that only submits may not see the weights or the bucket
+        for each in runs:  # what train would refuse is refused before the first run
+            config = resolve(each.config)
+            if config.model_size and config.tokenizer_path != "bytes":
+                with_vocabulary(config)
     failures = {}
     for number, (arguments, config) in enumerate(runs, 1):
-        name, outcome = config.run.run_name, _outcome(config)
-        logger.info("Run %d of %d, %s: %s", number, len(runs), name, outcome or "to do")
-        if outcome:
+        name, ending = config.run.run_name, outcome(config)
+        logger.info("Run %d of %d, %s: %s", number, len(runs), name, ending or "to do")
+        if ending:
             continue
         if launcher:
             code = _submit([launcher, *arguments, *(["--dry-run"] if dry_run else [])])
@@ -81,30 +104,51 @@ def _do_what_is_left(
         else:
             code = _train(arguments)
         # That a rate is too high is a result of the sweep, and no failure of it.
-        if code and _outcome(config) != "diverged":
+        if code and outcome(config) != "diverged":
             failures[name] = code
-    return failures
+    for name, code in failures.items():
+        logger.error("%s ended with exit code %d. The same command tries it again.", name, code)
+    return next(iter(failures.values()), 0)
 
 
-def _grid(settings: list[str]) -> tuple[str, list[SweepRun]]:
+def _grid(settings: list[str], ties: list[str]) -> tuple[str, list[SweepRun]]:
     """The sweep's name and its runs."""
     fixed, varied = _divide(settings)
     if not varied:
         raise InputError("give a key several values to sweep, such as learning_rate=1e-3,3e-3")
     if "run_name" in varied:
         raise InputError("run_name can't be swept: each run's name is made from it")
-    combinations = list(itertools.islice(itertools.product(*varied.values()), MOST_RUNS + 1))
+    combinations = list(itertools.islice(itertools.product(*_axes(varied, ties)), MOST_RUNS + 1))
     if len(combinations) > MOST_RUNS:
         raise InputError(f"this grid has more than {MOST_RUNS:,} runs, the most that a sweep takes")
     firsts = [f"{key}={values[0]}" for key, values in varied.items()]
     base_name = load_config_from_arguments([*fixed, *firsts]).run.run_name
     fixed = [setting for setting in fixed if not setting.startswith("run_name=")]
     runs = []
-    for values in combinations:
-        own = [f"{key}={value}" for key, value in zip(varied, values, strict=True)]
+    for combination in combinations:
+        own = list(itertools.chain(*combination))
         arguments = [*fixed, *own, f"run_name={base_name}-{_suffix(own)}"]
         runs.append(SweepRun(arguments, load_config_from_arguments(arguments)))
     return base_name, runs
+
+
+def _axes(varied: Mapping[str, list[str]], ties: list[str]) -> list[list[tuple[str, ...]]]:
+    """For each key, or each group of tied keys, the arguments that it gives a run in turn."""
+    groups = [[key.strip() for key in tie.split(",")] for tie in ties]
+    tied = list(itertools.chain(*groups))
+    for key in tied:
+        if key not in varied:
+            raise InputError(f"--tie names `{key}`, which needs several values, such as {key}=1,2")
+        if tied.count(key) > 1:
+            raise InputError(f"--tie names `{key}` twice. Put keys that go together in one --tie")
+    axes = []
+    for keys in (*groups, *([key] for key in varied if key not in tied)):
+        if len({len(varied[key]) for key in keys}) > 1:
+            counts = ", ".join(f"{key} has {len(varied[key])}" for key in keys)
+            raise InputError(f"tied keys need equally many values, but {counts}")
+        columns = ([f"{key}={value}" for value in varied[key]] for key in keys)
+        axes.append(list(dict.fromkeys(zip(*columns, strict=True))))
+    return axes
 
 
 def _divide(settings: list[str]) -> tuple[list[str], dict[str, list[str]]]:
@@ -120,7 +164,7 @@ def _divide(settings: list[str]) -> tuple[list[str], dict[str, list[str]]]:
         elif len(values) == 1:
             fixed.append(f"{key}={values[0]}")
         else:
-            varied[key] = list(dict.fromkeys(values))
+            varied[key] = values
     return fixed, varied
 
 
@@ -158,7 +202,7 @@ def _history(run_dir: str) -> History | None:
         return None
 
 
-def _outcome(config: Config) -> str | None:
+def outcome(config: Config) -> str | None:
     """How training last ended with these very settings: "finished", "diverged" or else None.
 
     With any other settings, only `durax train` can tell whether there is something left to do.
@@ -171,10 +215,8 @@ def _outcome(config: Config) -> str | None:
     for event in history.events("config_change"):
         if event["time"] >= history.attempts[-1].started:
             settings |= {key: change["new"] for key, change in event["changes"].items()}
-    changed = changed_settings(settings, resolve(config))
-    if config.model.vocab_size == -1:  # training takes it from the tokenizer
-        changed.pop("vocab_size", None)
-    if changed:
+    config = resolve(config)
+    if changed_settings(settings, with_vocabulary(config, settings.get("vocab_size"))):
         return None
     return "diverged" if history.has_diverged else "finished"
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from durax.plan.campaign import CampaignPlan
 from durax.plan.search import Trial
 from durax.plan.step import Plan
-from durax.report.formatting import duration
+from durax.report.formatting import duration, table
 
 _LEAST_TRAFFIC_SHOWN = 5e6  # bytes
 
@@ -46,7 +46,7 @@ def _phase_table(campaign: CampaignPlan) -> list[str]:
         )
         for phase in campaign.phases
     ]
-    return [*_table([header, *rows]), ""] if rows else []
+    return [*table([header, *rows]), ""] if rows else []
 
 
 def plan_text(plan: Plan) -> str:
@@ -98,7 +98,7 @@ def search_text(trials: Sequence[Trial]) -> str:
         for trial in trials
     ]
     best = trials[0]
-    parts = ["\n".join(_table([("With remat", "Memory", "Settings"), *rows])), plan_text(best.plan)]
+    parts = ["\n".join(table([("With remat", "Memory", "Settings"), *rows])), plan_text(best.plan)]
     if best.plan.fits:
         where = f" for phase `{best.plan.phase}`" if best.plan.phase else ""
         parts.append(f"The fastest that fits{where}: {best.describe()}")
@@ -107,11 +107,6 @@ def search_text(trials: Sequence[Trial]) -> str:
 
 def _aligned(rows: Mapping[str, str]) -> Iterator[str]:
     return (f"{name:<19}{value}" for name, value in rows.items())
-
-
-def _table(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def _amount(number: float | None) -> str:

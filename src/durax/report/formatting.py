@@ -3,6 +3,7 @@
 import datetime
 import json
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from durax.report.series import number
@@ -47,6 +48,14 @@ def quantity(value: Any, digits: int = 4) -> str:
     return f"{value:.12g}"
 
 
+def flops(value: Any) -> str:
+    """3e18, as the field writes it."""
+    if not math.isfinite(value := number(value)):
+        return NOTHING
+    mantissa, exponent = f"{value:.2e}".split("e")
+    return f"{float(mantissa):g}e{int(exponent)}"
+
+
 def duration(seconds: Any) -> str:
     if not math.isfinite(seconds := number(seconds)):
         return NOTHING
@@ -63,6 +72,12 @@ def duration(seconds: Any) -> str:
     return " ".join(
         f"{amount} {unit}" for amount, unit in zip(amounts, units, strict=True) if amount
     )
+
+
+def table(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Lines for a terminal, with the cells in columns."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def moment(time: float) -> str:
