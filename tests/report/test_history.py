@@ -229,3 +229,21 @@ def test_every_second_of_any_story_goes_where_it_was_spent(tmp_path_factory, plo
     assert (found["step"], found["tokens"]) == (story.step, 10 * story.step)
     assert found["redone_steps"] == len(story.lines) - story.step
     assert len(found["attempts"]) == len(plot)
+
+
+def test_recoveries_are_counted_and_the_devices_drawn(tmp_path):
+    story = Story(tmp_path).start().train(10).save()
+    assert not Page(story).plots("Devices against wall time")
+    story.spend("down", 5).emit("recovery", cause="node_lost", nodes=1, seconds=5).start()
+    story.events[-2]["devices"] = 4
+    story.train(10).emit(
+        "straggler", process=1, host="gpu-1", cause="data", seconds=9, usual_seconds=1
+    )
+    story.save().end("stop_requested").start().emit("recovery", cause="grow", nodes=2, seconds=3)
+    page = Page(story.train(10).save().end())
+
+    assert page.summary["recoveries"] == 1 and spent(page.summary) == story.seconds
+    assert [note.split()[-2] for note in page.notes("Devices against wall time")] == ["8", "4", "8"]
+    assert "1 recovery; 0 steps redone" in page.texts
+    assert "on 1 node(s) after 5 s; node_lost" in page.texts
+    assert "process 1 on gpu-1; 9 s in place of 1 s; data" in page.texts

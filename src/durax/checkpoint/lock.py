@@ -22,6 +22,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from durax import background, storage
+from durax.checkpoint.heartbeat import Heartbeat
 from durax.errors import DuraxError, InputError, RetryableError
 from durax.parallel import hosts
 from durax.storage.disk import sync_open_file
@@ -73,6 +74,9 @@ class RunLock:
             storage.make_folder(self._run_dir)
             claim = (_OnDisk if storage.local_path(self._run_dir) else _InBucket)(self._run_dir)
             claim.take(take_over)
+            if take_over:  # the other holders don't train
+                claim.heartbeat = Heartbeat(self._run_dir)
+                claim.heartbeat.beat_if_due()
             background.submit("run lock", claim.watch)
             self._claim, self._finalizer = claim, weakref.finalize(self, claim.abandon)
 
@@ -82,6 +86,7 @@ class _Claim:
 
     def __init__(self, run_dir: str) -> None:
         self.loss = ""  # why this job no longer holds the folder
+        self.heartbeat: Heartbeat | None = None
         self._run_dir, self._path = run_dir, f"{run_dir}/.lock"
         self._name = f"process {os.getpid()} on {socket.gethostname()}, {uuid.uuid4().hex[:8]}"
         self._launch, _, self._attempt = os.environ.get("DURAX_ATTEMPT", "").rpartition(".")
@@ -110,12 +115,16 @@ class _Claim:
                 self.look()
                 if not self.loss:
                     self._show_life()  # a ValueError if the lock was released just now
+                    if self.heartbeat and not self._released.is_set():
+                        self.heartbeat.beat_if_due()
 
     def release(self) -> None:
         self._released.set()
         # A name left behind only delays the next start.
         with contextlib.suppress(RetryableError, OSError), storage.retry_limit(_SECONDS_TO_RELEASE):
             if os.getpid() == self._process_id and self._holder() == self._name:
+                if self.heartbeat:
+                    self.heartbeat.erase()
                 self._erase_name()
 
     def abandon(self) -> None:
@@ -248,7 +257,7 @@ class _OnDisk(_Claim):
 
 
 class _InBucket(_Claim):
-    """The newer job wins. A live holder shows by removing a knock, so it writes nothing unasked."""
+    """The newer job wins. A live holder shows by removing a knock."""
 
     def take(self, take_over: bool) -> None:
         may_live = (earlier := self._holder()) and not self._is_given_up(earlier)

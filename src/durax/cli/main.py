@@ -23,6 +23,7 @@ COMMANDS = {
     "generate": "Sample text from the same weights.",
     "export": "Write the same weights as a Hugging Face model folder.",
     "average": "Write the mean of several checkpoints' weights.",
+    "status": "Say whether runs are training, finished, failed or dead.",
     "checkpoints": "List a run's checkpoints.",
     "batch": "Print the rows that a step trained on, or will.",
     "rewind": "Go back to a checkpoint, and pass over batches if asked.",

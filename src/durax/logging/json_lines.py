@@ -14,6 +14,7 @@ from durax.redaction import without_passwords
 logger = logging.getLogger(__name__)
 
 BUCKET_FLUSH_SECONDS = 25.0  # time enough to give a stalled request up, and make it again
+_TAIL_BYTES = 2 << 20
 
 
 class JsonLinesWriter:
@@ -113,6 +114,15 @@ def iterate_json_lines(location: str) -> Iterator[dict[str, Any]]:
     if storage.stat(location):
         with storage.retryable(f"read {location}"), storage.open_file(location) as lines:
             yield from (record for line in lines if (record := _parse(line)) is not None)
+
+
+def read_last_json_lines(location: str) -> list[dict[str, Any]]:
+    """The records in the last megabytes of a file that may be very long."""
+    if not (file := storage.stat(location)):
+        return []
+    with storage.retryable(f"read {location}"), storage.open_file(location) as lines:
+        lines.seek(max(0, file.size - _TAIL_BYTES))
+        return [record for line in lines if (record := _parse(line)) is not None]
 
 
 def _parse(line: bytes) -> dict[str, Any] | None:

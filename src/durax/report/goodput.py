@@ -17,8 +17,8 @@ Event = Mapping[str, Any]
 KILLED, UNFINISHED = "killed", "unfinished"
 INTERRUPTIONS = (KILLED, "preempted", "error")
 GOING_BACK = ("rewind", "rollback")
-# These come before their attempt's run_start, so they are no sign of life of the attempt before.
-_START_UP = ("restore", "corrupt", "config_change")
+# These may precede their attempt's run_start, so they are no sign of life of the attempt before.
+_START_UP = ("restore", "corrupt", "config_change", "recovery")
 
 ACTIVITIES = "training evaluating compiling saving restoring starting redone stalled down".split()
 # After an attempt that ended as asked, the wait for the next one is nobody's loss.

@@ -60,13 +60,13 @@ class History:
         events = read_events(run_dir)
         logged = collect_series(iterate_json_lines(f"{run_dir}/metrics.jsonl"), also)
         if not events and not logged:
-            raise _why_no_run(run_dir)
+            raise why_no_run(run_dir)
         self.directory, self._events = run_dir, events
         self.name = str(events[-1].get("job_name", "") if events else "")
         self.name = self.name or os.path.basename(run_dir)
         self.settings = read_settings(run_dir)
         self.notable_events = [e for e in events if e["event_type"] not in _ROUTINE_EVENTS]
-        self.checkpoints = _find_saves(events)
+        self.checkpoints = find_saves(events)
         self.attempts = goodput.find_attempts(events)
         self.all_losses = logged.get(LOSS, EMPTY)  # of undone steps too
         self.intervals = goodput.account_for_time(
@@ -109,6 +109,10 @@ class History:
     def restarted_attempts(self) -> list[Attempt]:
         pairs = itertools.pairwise(self.attempts)
         return [after for before, after in pairs if before.reason in goodput.INTERRUPTIONS]
+
+    def recoveries(self) -> list[Event]:
+        """Those from a fault. A job that only grew again had none."""
+        return [event for event in self.events("recovery") if event.get("cause") != "grow"]
 
     def config_changes(self) -> list[Event]:
         """Each at the step from which it holds after any going back."""
@@ -174,6 +178,7 @@ class History:
             "seconds": seconds,
             "paused_seconds": paused,
             "redone_steps": sum(attempt.redone_steps for attempt in self.attempts),
+            "recoveries": len(self.recoveries()),
             "phases": [phase._asdict() for phase in self.phases],
             "attempts": [vars(attempt) for attempt in self.attempts],
             "checkpoints": [vars(save) for save in self.checkpoints],
@@ -196,7 +201,7 @@ def read_settings(run_dir: str) -> dict[str, Any]:
     return plain(stored(values))
 
 
-def _find_saves(events: Iterable[Event]) -> list[LoggedSave]:
+def find_saves(events: Iterable[Event]) -> list[LoggedSave]:
     """One for each save, in order; a step that was saved again has several."""
     saves: list[LoggedSave] = []
     writing: dict[int, LoggedSave] = {}
@@ -241,7 +246,7 @@ def _find_phases(phase_events: Sequence[Event], last_step: int) -> list[PhaseSta
     return [phase for phase in phases if phase.after_step <= last_step]
 
 
-def _why_no_run(run_dir: str) -> InputError:
+def why_no_run(run_dir: str) -> InputError:
     if not storage.is_folder(run_dir):
         kind = NoRun if storage.exists(run_dir) else InputError
         return kind(f"{run_dir} is not a folder. Give {{base_output_directory}}/{{run_name}}.")

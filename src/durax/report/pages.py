@@ -16,7 +16,7 @@ from durax.report.formatting import count, duration, setting
 from durax.report.goodput import Event
 from durax.report.history import History
 from durax.report.series import EVAL_LOSS, LOSS, THROUGHPUT
-from durax.report.timeline import timeline
+from durax.report.timeline import devices, timeline
 
 _FILTERS = ("count", "duration", "measurement", "moment", "quantity", "setting", "shorten")
 _STEPS_A_SPEED = 20  # one step's speed is wrong if the host read it, or the one before, late
@@ -36,6 +36,7 @@ def run_page(history: History) -> bytes:
         spike=spike,
         spike_maps=layers.heat_maps_around(spike, history) if spike else [],
         timeline=timeline(history) if summary["wall_seconds"] else None,
+        devices=devices(history) if summary["wall_seconds"] else None,
         details=_details,
         # The newest first, but old backups matter more than recent deletions.
         saves=sorted(history.checkpoints, key=lambda save: (save.state != "kept", -save.time)),
@@ -107,6 +108,12 @@ def _details(event: Event) -> Iterator[str]:
         yield f"skips the batches of steps {count(skip[0])} to {count(skip[1])}"
     if event["event_type"] == "stall":
         yield f"{duration(event.get('seconds'))} without progress"
+    if event["event_type"] == "recovery":
+        yield f"on {count(event.get('nodes'))} node(s) after {duration(event.get('seconds'))}"
+    if event["event_type"] == "straggler":
+        yield f"process {event.get('process')} on {event.get('host')}"
+    if "usual_seconds" in event:
+        yield f"{duration(event.get('seconds'))} in place of {duration(event['usual_seconds'])}"
     if event.get("waiting_for"):
         yield f"waiting for {event['waiting_for']}"
     for key, change in (event.get("changes") or {}).items():

@@ -76,6 +76,27 @@ def timeline(history: History) -> Plot:
     return plot
 
 
+def devices(history: History) -> Plot | None:
+    """The devices at work, for a run that has recovered or changed its size."""
+    attempts = [attempt for attempt in history.attempts if attempt.devices]
+    if not attempts or (len({a.devices for a in attempts}) == 1 and not history.recoveries()):
+        return None
+    clock = RunClock(history.intervals)
+    y = linear_axis(0, 1.1 * max(attempt.devices or 0 for attempt in attempts), smallest=1)
+    plot = Plot("Devices against wall time", time_axis(clock.total, 7), y, "wide")
+    recovered = [event["time"] for event in history.recoveries()]
+    plot.rules("restart", clock.elapsed(recovered), "recovery")
+    corners: list[tuple[float, float | None]] = []
+    for index in clock.thin([attempt.ended for attempt in attempts], MOST_POINTS):
+        attempt = attempts[index]
+        start, end = clock.elapsed([attempt.started, attempt.ended])
+        corners += [(start, 0), (start, attempt.devices), (end, attempt.devices), (end, 0)]
+        note = f"from {moment(attempt.started)}: {count(attempt.devices)} device(s)"
+        plot.note((start + end) / 2, attempt.devices or 0, note)
+    plot.line("train", *np.array(corners, float).T)
+    return plot
+
+
 def _steps_of_attempts(history: History, clock: RunClock) -> tuple[np.ndarray, np.ndarray]:
     """Times and steps: a line for each attempt, with a NaN step between them."""
     taken = history.all_losses.in_time_order()
