@@ -30,12 +30,14 @@ STUCK_SECONDS, STUCK_FACTOR = 30.0, 3
 class DurableTier(Tier):
     def __init__(self, run_dir: str, policy: Policy, emit: Emit, lock: RunLock | None) -> None:
         timeout = policy.checkpoint.checkpoint_timeout_seconds
-        super().__init__(f"{run_dir}/checkpoints", is_shared=True, timeout=timeout, lock=lock)
+        super().__init__(
+            f"{run_dir}/checkpoints", is_shared=True, timeout=timeout, emit=emit, lock=lock
+        )
         self.retention = Retention(run_dir, self, policy, emit)
         self.rewinds: list[Rewind] = []
         self.pending: Save | None = None
         self.unreported: list[CheckpointInfo] = []  # committed, and so far unknown to the caller
-        self._run_dir, self._emit = run_dir, emit
+        self._run_dir = run_dir
         self._saving: Task[CheckpointInfo] | None = None
         self.quickest_seconds = math.inf
 

@@ -39,8 +39,8 @@ class LocalTier(Tier):
         name = f"{os.path.basename(run_dir)}-{hashlib.sha256(run_dir.encode()).hexdigest()[:8]}"
         self._root = f"{absolute(directory)}/{name}"
         location = f"{self._root}/process_{jax.process_index()}"
-        super().__init__(location, is_shared=False, timeout=durable.timeout)
-        self._id_location, self._durable, self._emit = f"{run_dir}/{RUN_ID_FILE}", durable, emit
+        super().__init__(location, is_shared=False, timeout=durable.timeout, emit=emit)
+        self._id_location, self._durable = f"{run_dir}/{RUN_ID_FILE}", durable
         self._run_id: str | None = None
         self._saving: Task[None] | None = None
         self._is_hung = False

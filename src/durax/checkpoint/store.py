@@ -11,6 +11,7 @@ import contextlib
 import logging
 import math
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -24,22 +25,24 @@ from durax.checkpoint.checksum import MODULUS, checksum
 from durax.checkpoint.manifest import VALUES, Manifest
 from durax.checkpoint.snapshot import THREADS, HostArray, named_leaves, origin_of
 from durax.errors import DamageError, InputError
-from durax.parallel import hosts
+from durax.parallel import hosts, stragglers
 
 _CHUNK_BYTES = 32 << 20
 _DATABASE = {"max_inline_value_bytes": 1024, "max_decoded_node_bytes": 100_000_000}
 
 
-def write_share(folder: str, snapshot: Any, tag: str = "") -> None:
+def write_share(folder: str, snapshot: Any, tag: str = "") -> stragglers.Report:
     """Write this process's shards. It waits for no other process."""
-    _write_arrays(f"{folder}/{_share_name(hosts.index(), tag)}", snapshot, with_replicas=False)
+    share = f"{folder}/{_share_name(hosts.index(), tag)}"
+    timing = _write_arrays(share, snapshot, with_replicas=False)
     if hosts.index() == 0:
         describe_tree(folder, snapshot)
+    return timing
 
 
-def write_whole(folder: str, snapshot: Any) -> None:
+def write_whole(folder: str, snapshot: Any) -> stragglers.Report:
     """Write all that this process holds, as a database of its own."""
-    _write_arrays(folder, snapshot, with_replicas=True)
+    return _write_arrays(folder, snapshot, with_replicas=True)
 
 
 def merge_shares(folder: str, tag: str = "") -> None:
@@ -106,7 +109,8 @@ def describe_tree(folder: str, snapshot: Any) -> None:
             storage.copy(scratch, folder)
 
 
-def _write_arrays(folder: str, snapshot: Any, with_replicas: bool) -> None:
+def _write_arrays(folder: str, snapshot: Any, with_replicas: bool) -> stragglers.Report:
+    started, size = time.monotonic(), 0
     database = _open_database(
         storage.tensorstore_spec(folder),
         # Array data gets files of its own, so the array checksums cover every byte of them.
@@ -126,6 +130,7 @@ def _write_arrays(folder: str, snapshot: Any, with_replicas: bool) -> None:
             transaction=transaction,
         ).result()
         shards = array.shards | array.replicas if with_replicas else array.shards
+        size += sum(shard.nbytes for shard in shards.values())
         writes = [
             stored[region(origin, shard.shape)].write(
                 shard, can_reference_source_data_indefinitely=True
@@ -135,6 +140,7 @@ def _write_arrays(folder: str, snapshot: Any, with_replicas: bool) -> None:
         for write in writes:
             write.result()
     transaction.commit_sync()
+    return stragglers.report_of_save(time.monotonic() - started, size)
 
 
 def region(origin: Sequence[int], shape: Sequence[int]) -> tuple[slice, ...]:

@@ -21,7 +21,7 @@ from durax.checkpoint.lock import RunLock
 from durax.checkpoint.manifest import Manifest, check_files, take_inventory, write_manifest
 from durax.checkpoint.policy import SET_PARAMS, Save
 from durax.errors import DuraxError, RetryableError
-from durax.parallel import hosts, watchdog
+from durax.parallel import hosts, stragglers, watchdog
 
 T = TypeVar("T")
 Emit = Callable[..., None]  # takes an event's type, its step, and its fields by name
@@ -71,13 +71,19 @@ class Task(Generic[T]):
 
 class Tier:
     def __init__(
-        self, location: str, is_shared: bool, timeout: float, lock: RunLock | None = None
+        self,
+        location: str,
+        is_shared: bool,
+        timeout: float,
+        emit: Emit,
+        lock: RunLock | None = None,
     ) -> None:
         self.folder, self.timeout = CheckpointFolder(location), timeout
         # Replaced and never changed in place, since the training thread may be reading it.
         self.saves: dict[int, Save] = {}
         self.verified: Manifest | None = None  # the last that this job has loaded or written
-        self._is_shared, self._lock = is_shared, lock
+        self._is_shared, self._emit, self._lock = is_shared, emit, lock
+        self._slow_writers = stragglers.Suspects(emit, stragglers.SAVE)
         self._exchange = "checkpoint folder" if is_shared else "local checkpoint folder"
 
     def start(self, name: str, work: Callable[[], T]) -> Task[T]:
@@ -115,12 +121,11 @@ class Tier:
             # Where a draft has the final name, the shares' names keep out a stale job's.
             return draft, f".{uuid.uuid4().hex[:8]}" if draft == self.folder.path(step) else ""
 
-        def write_arrays() -> None:
+        def write_arrays() -> stragglers.Report:
             with storage.retryable(action):
                 if self._is_shared:
-                    store.write_share(draft, snapshot, tag)
-                else:
-                    store.write_whole(draft, snapshot)
+                    return store.write_share(draft, snapshot, tag)
+                return store.write_whole(draft, snapshot)
 
         def commit() -> dict[str, Any]:
             if self._is_shared:
@@ -135,7 +140,8 @@ class Tier:
 
         try:
             draft, tag = self.on_owners(action, begin)
-            hosts.together(self._exchange, write_arrays)
+            timings = hosts.together(self._exchange, write_arrays)
+            self._slow_writers.add(step, stragglers.slowest_writer(timings))
             files = self.on_owners(action, commit)
         finally:
             if hosts.index() == 0 or not self._is_shared:

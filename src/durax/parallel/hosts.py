@@ -41,6 +41,11 @@ def gather(name: str, value: Any) -> list[Any]:
     return _exchange(name, value, list)
 
 
+def combined(name: str, value: Any, combine: Combine) -> Any:
+    """What process 0 makes of every process's JSON value. Only that is sent back."""
+    return _exchange(name, value, combine)
+
+
 def barrier(name: str) -> None:
     gather(name, None)
 
