@@ -103,6 +103,7 @@ def test_evaluators_are_logged_and_can_be_monitored(tmp_path, caplog):
 
 def test_a_misspelt_monitored_metric_is_named_after_a_save(tmp_path):
     settings = {"monitor_metric": "eval/script/scor", "early_stopping_patience": 1}
+    settings |= {"monitor_mode": "min"}
     with (
         tiny_trainer(tmp_path, evaluators=scripted(1.0), eval_interval=1, **settings) as trainer,
         pytest.raises(durax.ConfigError, match=r"monitor_metric=.*eval/script/score"),
@@ -113,8 +114,8 @@ def test_a_misspelt_monitored_metric_is_named_after_a_save(tmp_path):
 
 def test_a_misspelt_monitored_metric_is_named_without_evaluations_too(tmp_path):
     with (
-        tiny_trainer(tmp_path, monitor_metric="loss", checkpoint_keep_best=1) as trainer,
-        pytest.raises(durax.ConfigError, match=r"monitor_metric=loss .*learning/loss"),
+        tiny_trainer(tmp_path, monitor_metric="my_loss", checkpoint_keep_best=1) as trainer,
+        pytest.raises(durax.ConfigError, match=r"monitor_metric=my_loss .*learning/loss"),
     ):
         trainer.fit()
 

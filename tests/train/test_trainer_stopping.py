@@ -47,6 +47,7 @@ def test_early_stopping_survives_a_restart_and_stays_stopped(tmp_path):
             steps=20,
             eval_interval=2,
             monitor_metric="eval/script/score",
+            monitor_mode="min",
             early_stopping_patience=patience,
             early_stopping_min_delta=0.1,
         ) as trainer:
