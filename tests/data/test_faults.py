@@ -109,7 +109,7 @@ def test_a_token_file_that_changes_under_the_run_is_named(tmp_path, monkeypatch,
     np.save(path := tmp_path / "a.npy", np.arange(1, 100))
     corpus = prepare(tmp_path, path)
     if keeps_its_times:  # so that its remembered digest is still believed
-        remembered = data_files._md5(str(path))
+        remembered = data_files.md5(str(path))
         monkeypatch.setattr(data_files, "_remembered_md5", lambda *_: remembered)
     flip(path, -8)
     expected = "Put back a sound copy" if keeps_its_times else "have changed since the run began"

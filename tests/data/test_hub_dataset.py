@@ -1,22 +1,33 @@
 """hf_path through the real datasets and huggingface_hub, against a stand-in for the Hub."""
 
-import hashlib
-import http.server
+import collections
 import json
+import os
 import re
-import threading
-import urllib.parse
+import tempfile
+import time
 
+import huggingface_hub
+import numpy as np
 import pytest
 from huggingface_hub import constants
 
-from durax import storage
-from tests.data.corpora import json_lines, write
-from tests.data.reading import assert_reads, refusal, rows, summary
+from durax.data import shards
+from tests.data.corpora import (
+    DOCUMENTS,
+    all_rows,
+    json_lines,
+    load,
+    write,
+    write_megatron,
+    write_tokenizer,
+)
+from tests.data.hub_server import Hub
+from tests.data.reading import arguments, assert_reads, command, documents, refusal, rows, summary
+from tests.helpers import free_port, start_durax, tiny_arguments
 
 datasets = pytest.importorskip("datasets")
 
-COMMIT = "c" * 40
 CARD = """---
 configs:
 - config_name: en
@@ -28,89 +39,39 @@ configs:
 ---
 # Words
 """
-NAMES = {
-    "org/c4": [
-        "en/c4-train.00000-of-00002.json",
-        "en/c4-train.00001-of-00002.json",
-        "en/c4-validation.00000-of-00001.json",
-        "en.noclean/c4-train.00000-of-00001.json",
-        "multilingual/c4-de.json",
-    ],
-}
-# Each file's one document is its name.
-REPOSITORIES = {repo: {name: json_lines([name]) for name in NAMES[repo]} for repo in NAMES}
-REPOSITORIES["org/c4"]["README.md"] = CARD.encode()
-
-
-def tree(files, folder, is_recursive):
-    entries = {}
-    for file, content in files.items():
-        parts, oid = file.split("/"), hashlib.sha1(content).hexdigest()
-        for depth in range(1, len(parts) + 1):
-            path, parent = "/".join(parts[:depth]), "/".join(parts[: depth - 1])
-            if parent == folder or (
-                is_recursive and f"/{parent}/".startswith(f"/{folder}".rstrip("/") + "/")
-            ):
-                kind = "file" if path == file else "directory"
-                entries[path] = {"type": kind, "path": path, "size": len(content), "oid": oid}
-    return list(entries.values())
-
-
-class Hub(http.server.BaseHTTPRequestHandler):
-    def do_GET(self):
-        address = urllib.parse.urlsplit(self.path)
-        path = urllib.parse.unquote(address.path).removeprefix("/api")
-        kind, org, name, action, _, inside = [*path.split("/", 6)[1:], "", "", "", ""][:6]
-        files = REPOSITORIES.get(f"{org}/{name}") if kind == "datasets" else None
-        if files is None:
-            return self.reply(404, b"{}", {"X-Error-Code": "RepoNotFound"})
-        if action == "resolve" and inside in files:
-            if self.command == "GET":
-                self.server.downloads.append(inside)
-            etag = f'"{hashlib.sha1(files[inside]).hexdigest()}"'
-            return self.reply(200, files[inside], {"ETag": etag, "X-Repo-Commit": COMMIT})
-        if action == "tree" and (
-            found := tree(files, inside, "recursive=t" in address.query.lower())
-        ):
-            return self.reply(200, json.dumps(found).encode(), {})
-        if action in ("resolve", "tree"):
-            return self.reply(
-                404, b"{}", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT}
-            )
-        siblings = [{"rfilename": file} for file in files]
-        facts = {"id": f"{org}/{name}", "sha": COMMIT, "siblings": siblings}
-        return self.reply(200, json.dumps(facts).encode(), {})
-
-    do_HEAD = do_GET
-
-    def reply(self, status, body, headers):
-        self.send_response(status)
-        for name, value in (headers | {"Content-Length": len(body)}).items():
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def log_message(self, *_):
-        pass
+NAMES = [
+    "en/c4-train.00000-of-00002.json",
+    "en/c4-train.00001-of-00002.json",
+    "en/c4-validation.00000-of-00001.json",
+    "en.noclean/c4-train.00000-of-00001.json",
+    "multilingual/c4-de.json",
+]
+C4 = {"hf_path": "org/c4", "hf_name": "en"}
 
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    server.downloads = []
-    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-    address = f"http://127.0.0.1:{server.server_port}"
-    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
+    server = Hub()
+    # Each file's one document is its name.
+    files = {name: json_lines([name]) for name in NAMES}
+    server.push("datasets/org/c4", files | {"README.md": CARD.encode()})
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.address)
     monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-    monkeypatch.setattr(constants, "ENDPOINT", address)
+    monkeypatch.setattr(constants, "ENDPOINT", server.address)
+    monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", server.address)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-    monkeypatch.setattr(datasets.config, "HF_ENDPOINT", address)
+    monkeypatch.setattr(datasets.config, "HF_ENDPOINT", server.address)
     monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
     yield server
-    server.shutdown()
-    server.server_close()
+    server.go_down()
+    huggingface_hub.HfFileSystem.clear_instance_cache()
+
+
+def push_tokenizer(hub, folder, vocab_size=300):
+    write_tokenizer(folder / "tokenizer.json", vocab_size)
+    files = {"tokenizer.json": (folder / "tokenizer.json").read_bytes()}
+    hub.push("models/org/words", files | {"generation_config.json": b'{"top_k": 7}'})
 
 
 @pytest.mark.parametrize(
@@ -125,18 +86,17 @@ def hub(tmp_path, monkeypatch):
     ],
 )
 def test_only_the_chosen_files_are_downloaded_and_read(tmp_path, hub, settings, files, numbers):
-    names = [NAMES["org/c4"][number] for number in numbers]
+    names = [NAMES[number] for number in numbers]
     for _ in range(2):
         assert_reads(tmp_path, files, names, hf_path="org/c4", **settings)
-    assert sorted(name for name in hub.downloads if name != "README.md") == sorted(names)
+    assert hub.downloads() == sorted(names)
 
 
 def test_the_held_out_split_is_kept_apart(tmp_path, hub):
-    named = {"hf_path": "org/c4", "hf_name": "en"}
-    assert "eval" not in summary(tmp_path, "", **named)
-    lines = summary(tmp_path, "", **named, hf_eval_split="validation")
+    assert "eval" not in summary(tmp_path, "", **C4)
+    lines = summary(tmp_path, "", **C4, hf_eval_split="validation")
     assert "train c4: 2 files" in lines and "eval c4: 1 file" in lines
-    assert "is held out" in refusal(tmp_path, "", **named, hf_eval_split="train")
+    assert "is held out" in refusal(tmp_path, "", **C4, hf_eval_split="train")
 
 
 @pytest.mark.parametrize(
@@ -167,12 +127,127 @@ def test_a_loaders_name_means_local_files(tmp_path):
     assert "Name the data with train_files" in refusal(tmp_path, "", **loader)
 
 
-def test_a_restart_needs_no_hub(tmp_path, hub):
-    before = rows(tmp_path, "", hf_path="org/c4", hf_name="en")
-    hub.shutdown()
-    hub.server_close()
-    with storage.retry_limit(0.1):
-        assert rows(tmp_path, "", hf_path="org/c4", hf_name="en") == before
+def test_files_on_the_hub_are_the_same_data_as_their_copies_on_a_disk(tmp_path, hub, monkeypatch):
+    """Earlier releases downloaded them first, so their runs know them as they do local files."""
+    monkeypatch.setattr(shards, "SHARD_BYTES", 150)
+    monkeypatch.setattr(shards, "SMALL_FILE_BYTES", 100)
+    clone = tmp_path / "clone"
+    for name in "a.jsonl", "b.parquet", "c.txt", "d.array_record", "e.csv.gz":
+        write(clone / name, [f"{name} {text}" for text in DOCUMENTS])
+    write_megatron(clone / "f", [[[1, 2, 3]], [[4, 5]]])
+    write_megatron(clone / "g", [[[6, 7, 8]], [[9, 1]]])
+    whole = (clone / "g.bin").read_bytes()
+    (clone / "g.bin").unlink()
+    for number, piece in enumerate([whole[:4], whole[4:]]):
+        (clone / f"g-{number:05}-of-00001.bin").write_bytes(piece)
+    paths = sorted(path for path in clone.rglob("*") if path.is_file())
+    files = {str(path.relative_to(clone)): path.read_bytes() for path in paths}
+    hub.push("datasets/org/all", files)
+    (scratch := tmp_path / "scratch").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
+    monkeypatch.setattr(os, "cpu_count", lambda: 2)  # one job at a time
+    copies = {}  # how many there are, with its own, as each file is asked for
+    hub.limit = lambda _, path: copies.update({os.path.basename(path): len(os.listdir(scratch))})
+
+    settings = {"hf_path": "org/all", "tokenizer_path": "bytes"}
+    ours = load(tmp_path, ".", **settings)
+    local = load(tmp_path / "local", clone, tokenizer_path="bytes")
+    ours.check_resume(local.fingerprint)
+    assert ours.spec.sources[0].identity == local.spec.sources[0].identity
+    assert hub.downloads() == sorted(files)
+    assert [copies[name] for name in ("a.jsonl", "b.parquet", "d.array_record", "f.bin")] == [1] * 4
+    assert not any(scratch.iterdir()) and not list((tmp_path / "hub").rglob("a.jsonl"))
+
+    hub.go_down()
+    (tmp_path / "out/token_cache").rename(tmp_path / "moved")
+    moved = load(tmp_path, ".", **settings, data_cache_dir=tmp_path / "moved")
+    np.testing.assert_array_equal(all_rows(moved), all_rows(local))
+
+
+@pytest.mark.parametrize("ending", ["jsonl", "parquet"])
+def test_a_local_copy_that_is_held_out_is_found_without_a_download(tmp_path, hub, ending):
+    files = {f"{n}.{ending}": write(tmp_path / f"{n}.{ending}", [n]).read_bytes() for n in "ab"}
+    hub.push("datasets/org/two", files)
+    assert_reads(tmp_path, "*", ["b"], hf_path="org/two", eval_files=tmp_path / f"a.{ending}")
+    assert hub.downloads() == [f"b.{ending}"]
+
+
+def test_a_damaged_store_is_mended_from_the_hub(tmp_path, hub):
+    push_tokenizer(hub, tmp_path)
+    before = documents(tmp_path, "", **C4, tokenizer_path="org/words")
+    [tokens] = (tmp_path / "out/token_cache").rglob("c.0")
+    tokens.write_bytes(tokens.read_bytes()[::-1])
+    next((tmp_path / "out/token_cache").rglob("tokenizer.json")).unlink()
+    assert documents(tmp_path, "", **C4, tokenizer_path="org/words") == before
+
+
+def test_a_broken_file_is_named_by_its_place_on_the_hub(tmp_path, hub):
+    commit = hub.push("datasets/org/c4", {NAMES[1]: b'{"text": "a"}\n{'})
+    assert f"hf://datasets/org/c4@{commit}/{NAMES[1]}, line 2" in refusal(tmp_path, "", **C4)
+    hub.push("datasets/org/c4", {NAMES[1]: json_lines(["mended"])})
+    assert_reads(tmp_path, "", [NAMES[0], "mended"], **C4)
+
+
+@pytest.mark.parametrize("headers", [{"Retry-After": "70"}, {"RateLimit": '"api";r=0;t=70'}])
+def test_every_request_waits_as_it_is_told(tmp_path, hub, monkeypatch, headers):
+    """Each is refused until its client has slept, for longer than other faults are tried."""
+    push_tokenizer(hub, tmp_path)
+    slept, refusals = [], collections.defaultdict(list)
+
+    def limit(*request):
+        if refusals[request] and max(slept[refusals[request][0] :], default=0) >= 70:
+            return None
+        refusals[request].append(len(slept))
+        return headers
+
+    hub.limit = limit
+    monkeypatch.setattr(time, "sleep", slept.append)
+    read = rows(tmp_path, "", **C4, tokenizer_path="org/words")
+    assert [row["text"] for row in read] == NAMES[:2]
+    # huggingface_hub repeats a HEAD once before it reads the header.
+    assert len(refusals) > 10 and max(map(len, refusals.values())) <= 2
+
+
+def test_a_hub_that_is_down_or_asks_for_a_days_patience_is_a_fault_that_may_pass(tmp_path, hub):
+    hub.limit = lambda *_: {"Retry-After": "86400"}
+    assert "429" in command("prepare", *arguments(tmp_path, "", **C4), code=42)
+    hub.go_down()
+    assert "could not download org/c4" in command(
+        "prepare", *arguments(tmp_path, "", **C4), code=42
+    )
+
+
+@pytest.mark.slow
+def test_each_host_of_a_job_fetches_only_its_own_files(tmp_path, hub):
+    push_tokenizer(hub, tmp_path)
+    padding = "x" * shards.SMALL_FILE_BYTES  # so that each file has a shard of its own
+    records = {f"{n}.jsonl": {"text": f"file {n}", "unread": padding} for n in range(4)}
+    hub.push("datasets/org/large", {name: json.dumps(r).encode() for name, r in records.items()})
+    settings = {"hf_path": "org/large", "train_files": "*.jsonl", "tokenizer_path": "org/words"}
+    words = tiny_arguments(tmp_path / "out", dataset_type="files", steps=1, **settings)
+    refused = set()
+
+    def limit(method, path):
+        if method == "GET" and path.endswith("1.jsonl") and not refused:
+            refused.add(time.time())
+            return {"Retry-After": "1"}
+        return None
+
+    hub.limit, job = limit, []
+    common = {"JAX_COORDINATOR_ADDRESS": f"127.0.0.1:{free_port()}", "NNODES": "2"}
+    common |= {"HF_ENDPOINT": hub.address, "HF_HUB_DISABLE_TELEMETRY": "1"}
+    for rank in "01":
+        own = {"NODE_RANK": rank, "HF_HUB_USER_AGENT_ORIGIN": rank, "HF_HOME": f"{tmp_path}/{rank}"}
+        job.append(start_durax("train", *words, env=common | own))
+    for process in job:
+        _, errors = process.communicate(timeout=600)
+        assert process.returncode == 0, errors
+    assert hub.downloads("0") == ["0.jsonl", "2.jsonl", "generation_config.json", "tokenizer.json"]
+    assert hub.downloads("1") == ["1.jsonl", "3.jsonl"]
+    assert all(".jsonl" in request.path for request in hub.requests if request.client == "1")
+    assert sum(request.size for request in hub.requests) < 4.1 * len(padding)
+    [again] = [request for request in hub.requests if request.downloaded == "1.jsonl"]
+    assert again.time >= refused.pop() + 1 and not list(tmp_path.glob("[01]/**/*.jsonl"))
 
 
 @pytest.mark.parametrize(

@@ -52,7 +52,7 @@ def _devices(config: Config) -> int:
 
 
 def _rows(config: Config, schedule: "RunSchedule", step: int) -> list[dict[str, Any]]:
-    from durax.data.tokenizer import load_tokenizer
+    from durax.data.tokenizer import tokenizer_of
 
     segment = schedule.timeline.segment_of(step)
     last = max(schedule.total_steps, schedule.saved.step)
@@ -68,9 +68,7 @@ def _rows(config: Config, schedule: "RunSchedule", step: int) -> list[dict[str, 
     numbers = np.arange(first, first + segment.rows_per_step)
     # Ready-made ids of an unknown tokenizer can't be shown as text.
     has_ids = data.fingerprint.get("token_files") or config.data.dataset_type == "synthetic"
-    tokenizer = (
-        None if has_ids and config.tokenizer_path == "bytes" else load_tokenizer(config.data)
-    )
+    tokenizer = None if has_ids and config.tokenizer_path == "bytes" else tokenizer_of(config)
     rows = zip(data.origins(numbers), *data.take(numbers), strict=True)
     return [
         {"source": source, "file": file} | _content(Batch(*fields), tokenizer)

@@ -1,5 +1,4 @@
 import argparse
-import contextlib
 
 from durax.cli.arguments import parse_with_config
 from durax.config.phases import read_phases
@@ -14,18 +13,15 @@ def run(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
     from durax.data import workers
     from durax.data.corpus import Corpus
     from durax.data.phases import prepare_phases
-    from durax.data.tokenizer import load_tokenizer
+    from durax.data.preparation import start_preparing
     from durax.data.validation import refuse_settings_without_effect, vocabulary_size
     from durax.train.resolve import resolve
 
     config = resolve(config)
-    tokenizer = load_tokenizer(config.data)
+    tokenizer = start_preparing(config)
     phases = read_phases(config)
     corpora: dict[str, list[Corpus]] = {}
-    with contextlib.ExitStack() as stack:
-        engine: workers.Engine = workers.run_locally
-        if config.data.prepare_engine == "ray":
-            engine = stack.enter_context(workers.ray_engine(config.data.ray_address))
+    with workers.engine_for(config.data) as engine:
         for split in "train", "eval":
             mixtures = prepare_phases(phases, split, tokenizer, engine=engine, recheck=True)
             corpora[split] = [rows.corpus for mixture in mixtures for rows in mixture]

@@ -5,7 +5,7 @@ import logging
 from durax import storage
 from durax.config import Config, DataConfig
 from durax.convert.hf.files import TOKENIZER, TOKENIZER_MODEL, read_side_files
-from durax.data.tokenizer import HuggingFaceTokenizer, load_tokenizer
+from durax.data.tokenizer import HuggingFaceTokenizer, load_tokenizer, location_of, tokenizer_of
 from durax.errors import DuraxError, RetryableError
 
 logger = logging.getLogger(__name__)
@@ -18,13 +18,13 @@ def keep_tokenizer(config: Config) -> None:
     kept = f"{config.run_dir}/{_FOLDER}"
     if config.data.tokenizer_path == kept:
         return
-    tokenizer = load_tokenizer(config.data)
+    tokenizer = tokenizer_of(config)
     # Under its usual name, the vocabulary is found from the folder alone.
     is_json = isinstance(tokenizer, HuggingFaceTokenizer)
     usual = TOKENIZER if is_json else TOKENIZER_MODEL
     files = {name if i else usual: data for i, (name, data) in enumerate(tokenizer.files.items())}
     try:
-        files = read_side_files(config.data.tokenizer_path) | files
+        files = read_side_files(location_of(config)) | files
     except RetryableError as error:
         # A host with no network may have the tokenizer in its cache, and nothing else.
         logger.warning("An export may lack the tokenizer's chat template and settings: %s", error)

@@ -17,9 +17,9 @@ from durax.data.hosts import Hosts
 from durax.data.order.mixture import MixtureSpec, MixtureState, SourceSpec
 from durax.data.order.shuffle import scramble
 from durax.data.phases import prepare_phases
-from durax.data.preparation import prepare_split
+from durax.data.preparation import prepare_split, start_preparing
 from durax.data.rows import Rows
-from durax.data.tokenizer import load_tokenizer
+from durax.data.tokenizer import tokenizer_of
 from durax.data.validation import refuse_settings_without_effect, vocabulary_size
 from durax.data.workers import Engine, run_locally
 from durax.errors import InputError
@@ -104,7 +104,7 @@ class SyntheticData(Dataset):
         source = SourceSpec("synthetic", identity, _ENDLESS, _ENDLESS, share=1, seed=None)
         super().__init__(config, [source], epochs=0)
         size = config.model.vocab_size
-        self.vocab_size = size if size != -1 else load_tokenizer(config.data).vocab_size
+        self.vocab_size = size if size != -1 else tokenizer_of(config).vocab_size
         self.total_rows = None if training else _SYNTHETIC_EVALUATION_ROWS
         self._key = scramble(np.array([2 * config.data.data_shuffle_seed + training], "u8"))
 
@@ -175,8 +175,8 @@ def load_data_of_phases(
     first = configs[0]
     if first.data.dataset_type == "synthetic" and documents is None:
         return _of_one_run([SyntheticData(config, training=True) for config in configs])
-    tokenizer = load_tokenizer(first.data)
     team = all_hosts()
+    tokenizer = start_preparing(first, team, engine)
     mixtures = prepare_phases(phases, "train", tokenizer, team, engine, documents)
     corpora = list(dict.fromkeys(rows.corpus for mixture in mixtures for rows in mixture))
 

@@ -70,6 +70,8 @@ class DataFile:
     columns: tuple[str, ...] | None = None
     # The setting that changes how this file is read, if one does, such as `csv_quoting=false`.
     read_with: str = ""
+    # For a file on the Hub: the SHA-256 of its content, or Git's SHA-1.
+    hub_id: str = ""
 
 
 class Span(NamedTuple):
@@ -134,11 +136,11 @@ def refuse_if_edited(file: DataFile) -> None:
 
 def has_decayed(file: DataFile) -> bool:
     """Whether a disk has changed the content without changing the file's times."""
-    return any(_md5(piece.location) != piece.digest for piece in _pieces_on_disk(file))
+    return any(md5(piece.location) != piece.digest for piece in _pieces_on_disk(file))
 
 
 def _pieces_on_disk(file: DataFile) -> list[DataFile]:
-    if file.block or not storage.local_path(file.location):
+    if file.block or file.hub_id or not storage.local_path(file.location):
         return []
     return list(file.pieces or [file])
 
@@ -146,22 +148,22 @@ def _pieces_on_disk(file: DataFile) -> list[DataFile]:
 def _remembered_md5(location: str, cache_dir: str) -> str:
     file = storage.stat(location)
     if not file or file.size < REMEMBERED_FROM_BYTES:
-        return _md5(location)
+        return md5(location)
     if time.time() - file.changed_ns / 1e9 < _SETTLED_SECONDS:
-        return _md5(location)
+        return md5(location)
     # `cp -p` and `rsync -t` set the modification time back; nothing can set the change time.
     state = [location, file.size, file.modified_ns, file.changed_ns, file.inode]
     memo = f"{cache_dir}/digests/{digest_of(state)}"
     remembered = storage.read_or_none(memo) or b""
     if remembered.endswith(b"=="):  # as a whole MD5 does, and a cut-off copy doesn't
         return remembered.decode()
-    digest = _md5(location)
+    digest = md5(location)
     with contextlib.suppress(RetryableError):  # a store that someone else filled may be read-only
         storage.write_atomically(memo, digest.encode())
     return digest
 
 
-def _md5(location: str) -> str:
+def md5(location: str) -> str:
     # As a bucket reports it, so that a run resumes after its data moved to or from one.
     stream: Any
     with storage.retryable(f"read {location}"), storage.open_file(location) as stream:

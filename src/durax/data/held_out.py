@@ -13,7 +13,7 @@ from durax.data.corpus import Corpus
 from durax.data.datasets import SyntheticData, all_hosts
 from durax.data.phases import prepare_phases
 from durax.data.rows import Rows
-from durax.data.tokenizer import load_tokenizer
+from durax.data.tokenizer import tokenizer_of
 from durax.data.validation import vocabulary_size
 
 
@@ -82,7 +82,7 @@ def load_evaluation_data(
     if config.data.dataset_type == "synthetic":
         random = SyntheticData(config, training=False)
         return HeldOut([Domain("", random.total_rows or 0, random.take)], length, most_rows)
-    tokenizer = load_tokenizer(config.data)
+    tokenizer = tokenizer_of(config)
     phase = Phase("", config)
     [sources] = prepare_phases([phase], "eval", tokenizer, all_hosts(), documents=documents)
     if not sources:

@@ -1,32 +1,41 @@
-"""The Hugging Face Hub: downloads into its usual cache, and the splits of its data sets."""
+"""Downloads from the Hugging Face Hub, which wait for as long as it says."""
 
 import contextlib
-import json
+import dataclasses
 import logging
-import os
-import posixpath
 import tempfile
-from collections.abc import Iterator, Sequence
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from durax import background, extras, storage
-from durax.config import Config
-from durax.config.config import absolute
+from durax import storage
 from durax.config.schema import DataConfig
-from durax.data.files import digest_of
-from durax.errors import InputError, RetryableError
+from durax.errors import InputError
 
 logger = logging.getLogger(__name__)
+T = TypeVar("T")
 
 SCHEME = "hf://"
+# A data set's file is at `hf://datasets/NAME@COMMIT/PATH`.
+DATASETS = f"{SCHEME}datasets/"
 # In MaxText these name a loader for local files, and no repository.
 _LOADERS = ("", "parquet", "json", "text", "csv", "arrow")
-_DOWNLOADS_AT_ONCE = 8
+_MOST_SECONDS_OF_WAITING = 3600
 
 
-def download(address: str, patterns: Sequence[str], kind: str = "model") -> Path:
-    """A folder with the matching files of `[hf://]org/name[@revision]`, a model or a dataset."""
+def names_a_dataset(data: DataConfig) -> bool:
+    return data.hf_path not in _LOADERS
+
+
+def name_and_revision(address: str) -> tuple[str, str | None]:
+    name, _, revision = address.removeprefix(SCHEME).partition("@")
+    return name, revision or None
+
+
+def download(address: str, patterns: Sequence[str]) -> Path:
+    """A folder in the usual cache, with the matching files of `[hf://]org/name[@revision]`."""
     from huggingface_hub import snapshot_download, utils
 
     class LateBar(utils.tqdm):
@@ -35,109 +44,39 @@ def download(address: str, patterns: Sequence[str], kind: str = "model") -> Path
         def __init__(self, *arguments: Any, **options: Any) -> None:
             super().__init__(*arguments, **options | {"delay": 2})
 
-    name, revision = _name_and_revision(address)
-    with _asking_the_hub(address, kind):
-        folder = snapshot_download(
-            name, repo_type=kind, revision=revision, allow_patterns=[*patterns], tqdm_class=LateBar
-        )
-    return Path(folder)
+    name, revision = name_and_revision(address)
+    options: dict[str, Any] = {"allow_patterns": [*patterns], "tqdm_class": LateBar}
+    return Path(
+        ask(address, "model", lambda: snapshot_download(name, revision=revision, **options))
+    )
 
 
-def names_a_dataset(data: DataConfig) -> bool:
-    return data.hf_path not in _LOADERS
+class _TooManyRequests(Exception):
+    pass
 
 
-def download_pattern(data: DataConfig, pattern: str) -> str:
-    """Download what a pattern inside hf_path matches. Returns the folder that it starts from."""
-    if clone := _clone(data):
-        return os.path.join(clone, data.hf_data_dir)
-    # The Hub's client matches with fnmatch, whose `*` crosses folders.
-    inside = posixpath.normpath(posixpath.join(data.hf_data_dir, pattern)).replace("**/", "*")
-    # It may name a folder, or a Megatron prefix.
-    patterns = [inside + ending for ending in ("", "/*", ".bin", ".idx")]
-    return str(download(data.hf_path, patterns, "dataset") / data.hf_data_dir)
+def ask(address: str, kind: str, request: Callable[[], T]) -> T:
+    """Make the request, and again whenever the Hub says to come back later."""
 
+    def attempt() -> T:
+        with explained(address, kind):
+            try:
+                return request()
+            except Exception as error:
+                seconds = _seconds_to_wait(error)
+                if seconds is None or seconds > _MOST_SECONDS_OF_WAITING:
+                    raise
+        logger.info("Waiting %d s for %s, as the Hub asks", seconds, address)
+        time.sleep(seconds)
+        raise _TooManyRequests("the Hub limits the rate of requests")
 
-def download_split(config: Config, split: str, key: str) -> list[str]:
-    """The local paths of the files that `datasets` reads for this split, which `key` names."""
-    from huggingface_hub import hf_hub_download
-
-    data = config.data
-    clone = _clone(data)
-    commit, splits = ("", _list_splits(config, clone, None)) if clone else _splits_on_hub(config)
-    if split not in splits:
-        raise config.error(f"it has no such split, only: {', '.join(splits)}", "hf_path", key)
-    if clone:
-        return splits[split]
-    name, _ = _name_and_revision(data.hf_path)
-
-    def fetch(file: str) -> str:
-        with _asking_the_hub(data.hf_path, "dataset"):  # with a commit, a cached file asks nothing
-            return hf_hub_download(name, file, repo_type="dataset", revision=commit)
-
-    return background.parallel_map(fetch, splits[split], _DOWNLOADS_AT_ONCE)
-
-
-def _splits_on_hub(config: Config) -> tuple[str, dict[str, list[str]]]:
-    """The data set's commit, and each split's files in it. The token store remembers them."""
-    from huggingface_hub import HfApi
-
-    data = config.data
-    name, revision = _name_and_revision(data.hf_path)
-    asked = digest_of([name, revision, data.hf_name, data.hf_data_dir])
-    memo = f"{config.token_cache_dir}/hub/{asked}.json"
-    known = json.loads(storage.read_or_none(memo) or "{}")
-    try:
-        with _asking_the_hub(data.hf_path, "dataset"):
-            commit = HfApi().dataset_info(name, revision=revision, expand=["sha"]).sha
-            if commit != known.get("commit"):
-                root, splits = f"hf://datasets/{name}@{commit}/", _list_splits(config, name, commit)
-                inside = {s: [file.removeprefix(root) for file in splits[s]] for s in splits}
-                known = {"version": 1, "commit": commit, "splits": inside}
-                with contextlib.suppress(RetryableError):  # the store may be read-only
-                    storage.write_atomically(memo, json.dumps(known).encode())
-    except RetryableError as error:
-        if not known:
-            raise
-        logger.info("Using %s as it was at commit %s: %s", name, known["commit"], error)
-    return known["commit"], known["splits"]
-
-
-def _list_splits(config: Config, path: str, commit: str | None) -> dict[str, list[str]]:
-    extras.require("datasets", "hf", "hf_path without train_files")
-    import datasets
-
-    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # or each host would report to a counter
-    data = config.data
-    with tempfile.TemporaryDirectory(prefix="durax-") as scratch:
-        try:
-            builder = datasets.load_dataset_builder(
-                path,
-                data.hf_name or None,
-                data_dir=data.hf_data_dir or None,
-                revision=commit,
-                cache_dir=scratch,
-            )
-        except (ValueError, RuntimeError, FileNotFoundError) as error:
-            cause = " ".join(str(error).partition("Example of usage")[0].split())[:500]
-            problem = f"the datasets library says: {cause.rstrip('.')}. Choose a subset with "
-            problem += "hf_name, a folder with hf_data_dir, or files with train_files"
-            raise config.error(problem, "hf_path") from None
-    return {str(split): list(files) for split, files in builder.config.data_files.items()}
-
-
-def _clone(data: DataConfig) -> str | None:
-    folder = absolute(data.hf_path)
-    return folder if os.path.isdir(folder) else None
-
-
-def _name_and_revision(address: str) -> tuple[str, str | None]:
-    name, _, revision = address.removeprefix(SCHEME).partition("@")
-    return name, revision or None
+    with storage.retry_limit(_MOST_SECONDS_OF_WAITING):
+        action = f"download {address}"
+        return storage.retry(action, attempt, lambda error: isinstance(error, _TooManyRequests))
 
 
 @contextlib.contextmanager
-def _asking_the_hub(address: str, kind: str) -> Iterator[None]:
+def explained(address: str, kind: str) -> Iterator[None]:
     """A wrong name or a missing token is the user's to correct. Any other fault may pass."""
     from huggingface_hub import errors
 
@@ -155,3 +94,72 @@ def _asking_the_hub(address: str, kind: str) -> Iterator[None]:
                     f"{kind}. Write hf://org/name, and set HF_TOKEN if it is gated or private."
                 ) from None
             raise
+
+
+def _seconds_to_wait(error: BaseException | None) -> int | None:
+    """None unless HTTP 429 lies behind the error. The libraries wrap that in their own errors."""
+    while error:
+        response: Any = getattr(error, "response", None)
+        if getattr(response, "status_code", None) == 429:
+            # The Hub's own header reads `"api";r=0;t=55`.
+            own = response.headers.get("RateLimit", "").rpartition("t=")[2]
+            told = response.headers.get("Retry-After", own).strip()
+            return int(told) if told.isdecimal() else 0
+        error = error.__cause__ or error.__context__
+    return None
+
+
+@dataclasses.dataclass
+class _Copy:
+    """A data set's file on this disk, for as long as anything holds it."""
+
+    holders: int = 0
+    path: str = ""
+    downloading: threading.Lock = dataclasses.field(default_factory=threading.Lock)
+    folders: contextlib.ExitStack = dataclasses.field(default_factory=contextlib.ExitStack)
+
+
+_copies: dict[str, _Copy] = {}
+_copies_lock = threading.Lock()
+
+
+@contextlib.contextmanager
+def holding(locations: Iterable[str]) -> Iterator[None]:
+    """In here, `on_disk` downloads each of these once at most. Afterwards they are deleted."""
+    held = [location for location in locations if location.startswith(DATASETS)]
+    with _copies_lock:
+        for location in held:
+            _copies.setdefault(location, _Copy()).holders += 1
+    try:
+        yield
+    finally:
+        with _copies_lock:
+            for location in held:
+                _copies[location].holders -= 1
+                if not _copies[location].holders:
+                    _copies.pop(location).folders.close()
+
+
+@contextlib.contextmanager
+def on_disk(location: str) -> Iterator[str]:
+    """A copy of a data set's file. Any other location stays as it is."""
+    if not location.startswith(DATASETS):
+        yield location
+        return
+    with holding([location]):
+        copy = _copies[location]
+        with copy.downloading:
+            copy.path = copy.path or _fetch(location, copy.folders)
+        yield copy.path
+
+
+def _fetch(location: str, folders: contextlib.ExitStack) -> str:
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    name, _, inside = location.removeprefix(DATASETS).partition("@")
+    commit, _, path = inside.partition("/")
+    options: dict[str, Any] = {"repo_type": "dataset", "revision": commit}
+    if isinstance(cached := try_to_load_from_cache(name, path, **options), str):
+        return cached
+    options["cache_dir"] = folders.enter_context(tempfile.TemporaryDirectory(prefix="durax-"))
+    return ask(location, "dataset", lambda: hf_hub_download(name, path, **options))

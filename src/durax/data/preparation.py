@@ -8,8 +8,8 @@ from typing import Any
 from durax import storage
 from durax.background import parallel_map
 from durax.config import Config
+from durax.data import hub_commits, hub_files, validation
 from durax.data import shards as sharding
-from durax.data import validation
 from durax.data.corpus import CATALOG_VERSION, Catalog, Corpus, build_catalog, load_catalog
 from durax.data.files import (
     REMEMBERED_FROM_BYTES,
@@ -25,9 +25,23 @@ from durax.data.shards import Prepared, Shard, plan_shards, prepare_shard
 from durax.data.sources import sequences
 from durax.data.sources.source import FileSource, Selection, Source, find_sources, joined
 from durax.data.store.folder import ShardFolder
-from durax.data.tokenizer import Tokenizer
+from durax.data.tokenizer import Tokenizer, store_tokenizer, tokenizer_of
 from durax.data.workers import Engine, Limited, NotPreparedError, run_locally
 from durax.errors import InputError, RetryableError
+
+
+def start_preparing(
+    config: Config, hosts: Hosts = ALONE, engine: Engine = run_locally
+) -> Tokenizer:
+    """The tokenizer, once host 0 has asked the Hub on behalf of all. Every host calls this."""
+
+    def load() -> Tokenizer:
+        if hosts.rank == 0 and not isinstance(engine, Limited):  # a plan leaves nothing behind
+            hub_commits.release_commits(config)
+            store_tokenizer(config)
+        return tokenizer_of(config)
+
+    return hosts.leader_first("load the tokenizer", load)
 
 
 def prepare_split(
@@ -83,7 +97,7 @@ class Preparation:
         has_documents = documents is not None or bool(config.plugins.data_factory)
         if self.split == "eval" or not has_documents:
             find = functools.partial(find_sources, config, self.options, has_documents)
-            return list(hosts.each(f"name {self.split}_files", find))
+            return list(hosts.leader_first(f"name {self.split}_files", find))
         label = "data_factory" if documents is None else "data"
         if config.data.train_files:
             problem = f"the documents from `{label}` would take its place. Give only one of the two"
@@ -100,7 +114,7 @@ class Preparation:
 
     def repair(self, source: Source, folder_key: str, number: int) -> None:
         """Write a part of a shard again, from the source."""
-        selection = self._identified(source.select())
+        selection = self.identified(source.select())
         for shard in plan_shards(selection.files, self.options, self.cache_dir):
             if folder_key in (shard.key, shard.folder_for_ids.key):
                 break
@@ -147,7 +161,8 @@ class Preparation:
     def _make_catalogs(self, sources: list[Source]) -> list[Catalog]:
         hosts, split = self.hosts, self.split
         found = hosts.each(f"find {split}_files", lambda: self._select(sources))
-        selections = hosts.each(f"identify {split}_files", lambda: [*map(self._identified, found)])
+        hosts.each(f"fetch {split}_files", lambda: self._prepare_from_hub(found))
+        selections = hosts.each(f"identify {split}_files", lambda: [*map(self.identified, found)])
         plans = [plan_shards(each.files, self.options, self.cache_dir) for each in selections]
         digest = digest_of([[shard.key for plan in plans for shard in plan], self.options.for_ids])
         if len(set(hosts.together(f"compare the shards of {split}_files", lambda: digest))) > 1:
@@ -176,12 +191,42 @@ class Preparation:
         if isinstance(self.engine, Limited) and sum(f.size for f in files) > self.engine.most_bytes:
             raise NotPreparedError(f"{self.split}_files is not prepared yet.")
         if self.hosts.size > 1:  # they divide the hashing, and the store passes the digests on
-            large = [file for file in files if file.size >= REMEMBERED_FROM_BYTES]
+            large = [
+                file for file in files if file.size >= REMEMBERED_FROM_BYTES and not file.hub_id
+            ]
             self._with_digests(large[self.hosts.rank :: self.hosts.size])
         return selections
 
-    def _identified(self, selection: Selection) -> Selection:
-        return selection._replace(files=self._with_digests(selection.files))
+    def _prepare_from_hub(self, selections: list[Selection]) -> None:
+        """This host's share of the files that are on the Hub."""
+        groups = dict.fromkeys(group for each in selections for group in self._on_hub(each))
+        own = list(groups)[self.hosts.rank :: self.hosts.size]
+        done = parallel_map(lambda group: group.is_prepared(self.tokenizer), own)
+        self._fetch([group for group, is_done in zip(own, done, strict=True) if not is_done])
+
+    def identified(self, selection: Selection) -> Selection:
+        """With each file's digest, and all that decides how it is read."""
+        if not (groups := self._on_hub(selection)):
+            return selection._replace(files=self._with_digests(selection.files))
+        # Only a host with a store of its own lacks what the others have fetched.
+        known = parallel_map(hub_files.HubFiles.is_identified, groups)
+        self._fetch([group for group, is_known in zip(groups, known, strict=True) if not is_known])
+        identified = parallel_map(hub_files.HubFiles.identified, groups)
+        return selection._replace(files=[file for files in identified for file in files])
+
+    def _on_hub(self, selection: Selection) -> list[hub_files.HubFiles]:
+        return hub_files.in_groups(selection.files, self.options, self.cache_dir)
+
+    def _fetch(self, groups: list[hub_files.HubFiles]) -> None:
+        if groups:
+            storage.make_folder(self.cache_dir)
+            self.engine(groups, self.tokenizer)
+            if not all(parallel_map(hub_files.HubFiles.is_identified, groups)):
+                raise self._store_is_not_shared()
+
+    def _store_is_not_shared(self) -> Exception:
+        problem = f"what the workers wrote is not in {self.cache_dir}"
+        return self.config.error(f"{problem}. They all have to share it", "data_cache_dir")
 
     def _with_digests(self, files: list[DataFile]) -> list[DataFile]:
         return parallel_map(lambda file: with_digest(file, self.cache_dir), files)
@@ -193,8 +238,7 @@ class Preparation:
             engine = run_locally if missing[0].spans[0].file.block else self.engine
             engine(missing, self.tokenizer)
             if _look_up(missing, prepared, self.tokenizer):
-                problem = f"what the workers wrote is not in {self.cache_dir}"
-                raise self.config.error(f"{problem}. They all have to share it", "data_cache_dir")
+                raise self._store_is_not_shared()
 
 
 def _stop_if_given_up(size: int) -> None:

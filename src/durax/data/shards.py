@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from durax import background, storage
+from durax.data import hub
 from durax.data.files import DataFile, Span, content_of, digest_of, refuse_if_edited
 from durax.data.formats import text
 from durax.data.formats.documents import Broken, DocumentReader, Ids
@@ -48,6 +49,7 @@ class Shard:
     part_size: int
     cache_dir: str
     key: str
+    activity = "Tokenizing"
 
     @property
     def size(self) -> int:
@@ -76,6 +78,16 @@ class Shard:
             return Prepared(self.folder, plain)
         return None
 
+    def run(self, tokenizer: Tokenizer, advance: Advance, cores: int) -> None:
+        try:
+            prepare_shard(self, tokenizer, advance, cores)
+        except RetryableError:
+            # Another writer may have been first, and cleared the drafts of this one.
+            if not self.prepared(tokenizer):
+                raise
+        if prepared := self.prepared(tokenizer):
+            storage.remove_drafts(prepared.folder.location)
+
     def _is_known_to_be_right(self, parts: list[Part]) -> bool:
         """Versions 1 and 2 of the store may have misread an EOS's spelling, or a CSV's quotes."""
         formats = {span.file.format for span in self.spans}
@@ -99,14 +111,15 @@ class _NotPlainText(Exception):
 
 def plan_shards(files: list[DataFile], options: TokenizeOptions, cache_dir: str) -> list[Shard]:
     shards, settings = [], options.for_text
-    for spans in _divide(files):
+    for spans in divide(files):
         contents = [[content_of(span.file), span.start, span.stop] for span in spans]
         key = digest_of([contents, settings, PART_SIZE])
         shards.append(Shard(tuple(spans), options, PART_SIZE, cache_dir, key))
     return shards
 
 
-def _divide(files: list[DataFile]) -> Iterator[list[Span]]:
+def divide(files: list[DataFile]) -> Iterator[list[Span]]:
+    """The spans of each shard."""
     small: list[Span] = []
     held = 0
     for file in files:
@@ -131,7 +144,10 @@ def prepare_shard(
 ) -> None:
     """Write the parts that the store lacks, and those in `redo`. They don't depend on `cores`."""
     file = shard.spans[0].file
-    with storage.retryable(f"prepare {file.location} in {shard.folder.location}"):
+    with (
+        storage.retryable(f"prepare {file.location} in {shard.folder.location}"),
+        hub.holding(span.file.location for span in shard.spans),
+    ):
         if file.format == "tokens":
             _index_token_file(shard, advance, redo)
             return

@@ -2,6 +2,7 @@
 
 import abc
 import base64
+import contextlib
 import hashlib
 import json
 import os
@@ -12,10 +13,11 @@ from typing import Any
 import numpy as np
 
 from durax import storage
+from durax.config import Config
 from durax.config.schema import DataConfig
-from durax.data import hub, tiktoken_families
+from durax.data import hub, hub_commits, tiktoken_families
 from durax.data.files import digest_of, refuse_lfs_pointer
-from durax.errors import InputError
+from durax.errors import InputError, RetryableError
 
 _VOCABULARIES = {
     "huggingface": ["tokenizer.json"],
@@ -26,6 +28,8 @@ _VOCABULARIES = {
 # These say which tokens are BOS and EOS. The first that does counts.
 _SETTINGS = ["tokenizer_config.json", "special_tokens_map.json", "config.json"]
 _CHAT_TEMPLATE, _OTHER_CHAT_TEMPLATES = "chat_template.jinja", "additional_chat_templates"
+# An export passes these on too.
+_FOR_EXPORTS = ["generation_config.json", "added_tokens.json", "chat_template.json"]
 _HUB_NAME = re.compile(r"(hf://)?(\w[\w.-]*/)?\w[\w.-]*(@.+)?")
 # For a tokenizer.json that comes without a config which names them. The first that it has counts.
 _BOS_SPELLINGS = "<|begin_of_text|> <s> <bos> <|bos|> <|startoftext|> [BOS] [CLS]".split()
@@ -246,6 +250,25 @@ class TiktokenTokenizer(Tokenizer):
         return self.backend.decode([int(id_) for id_ in ids if int(id_) in self._ordinary])
 
 
+def tokenizer_of(config: Config) -> Tokenizer:
+    """The run's tokenizer. One from the Hub is read from the token store, if it is there."""
+    return load_tokenizer(config.data.model_copy(update={"tokenizer_path": location_of(config)}))
+
+
+def location_of(config: Config) -> str:
+    path = config.data.tokenizer_path
+    return (_is_on_hub(path) and hub_commits.stored_model(config, path)) or path
+
+
+def store_tokenizer(config: Config) -> None:
+    """Copy one from the Hub into the token store, where every host and every restart finds it."""
+    if _is_on_hub(path := config.data.tokenizer_path):
+        names = [*_VOCABULARIES["auto"], *_SETTINGS, *_FOR_EXPORTS, _CHAT_TEMPLATE]
+        # The store may be read-only, and a host with no network may have only some in its cache.
+        with contextlib.suppress(RetryableError):
+            hub_commits.store_model(config, path, [*names, f"{_OTHER_CHAT_TEMPLATES}/*"])
+
+
 def load_tokenizer(config: DataConfig) -> Tokenizer:
     if config.tokenizer_path == "bytes":
         return ByteTokenizer({})
@@ -266,15 +289,21 @@ def load_tokenizer(config: DataConfig) -> Tokenizer:
         ) from error
 
 
+def _is_on_hub(location: str) -> bool:
+    is_file_name = location.lower().endswith((".json", ".model", ".tiktoken"))
+    if location == "bytes" or is_file_name or not _HUB_NAME.fullmatch(location):
+        return False
+    return location.startswith(hub.SCHEME) or not storage.exists(location)
+
+
 def _read_files(location: str, vocabularies: list[str]) -> dict[str, bytes]:
     """Contents by file name: the vocabulary, then the settings that lie beside a .json one."""
     beside = [*_SETTINGS, _CHAT_TEMPLATE]
     path = os.path.expanduser(location).rstrip("/")
-    if location.startswith(hub.SCHEME) or not storage.exists(path):
-        is_file_name = location.lower().endswith((".json", ".model", ".tiktoken"))
-        if is_file_name or not _HUB_NAME.fullmatch(location):
-            raise InputError(f"tokenizer_path={location} doesn't exist.")
+    if _is_on_hub(location):
         path = str(hub.download(location, [*vocabularies, *beside, f"{_OTHER_CHAT_TEMPLATES}/*"]))
+    elif location.startswith(hub.SCHEME) or not storage.exists(path):
+        raise InputError(f"tokenizer_path={location} doesn't exist.")
     if not storage.stat(path):
         found = [name for name in vocabularies if storage.stat(f"{path}/{name}")]
         if not found:

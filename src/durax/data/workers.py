@@ -1,4 +1,4 @@
-"""Runs `prepare_shard` over many shards: on this machine's cores, or on Ray."""
+"""Runs many jobs, such as the preparing of shards: on this machine's cores, or on Ray."""
 
 import contextlib
 import dataclasses
@@ -7,30 +7,50 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, as_completed
-from typing import Any
+from typing import Any, Protocol
 
 from durax import background, extras, storage
-from durax.data.formats.streams import Advance
-from durax.data.shards import Shard, prepare_shard
-from durax.data.tokenizer import Tokenizer
-from durax.errors import InputError, RetryableError
+from durax.config.schema import DataConfig
+from durax.data.formats.streams import Advance, ignore_progress
+from durax.errors import InputError
 from durax.parallel import ray_cluster
 
 logger = logging.getLogger(__name__)
-Engine = Callable[[Sequence[Shard], Tokenizer], None]
 
-_MOST_SHARDS_AT_ONCE = 16
+_MOST_JOBS_AT_ONCE = 16
 _TASKS_IN_FLIGHT = 10_000
 
 
-def run_locally(shards: Sequence[Shard], tokenizer: Tokenizer) -> None:
+class Job(Protocol):
+    activity: str  # for the log
+
+    @property
+    def size(self) -> int:
+        """In bytes, which `advance` counts."""
+
+    def run(self, shared: Any, advance: Advance, cores: int, /) -> Any: ...
+
+
+Collect = Callable[[Any], None]
+
+
+class Engine(Protocol):
+    def __call__(self, jobs: Sequence[Job], shared: Any, collect: Collect = ..., /) -> None:
+        """Every job gets `shared`. `collect` gets each result, on this thread and in any order."""
+
+
+def _discard(result: Any) -> None:
+    pass
+
+
+def run_locally(jobs: Sequence[Job], shared: Any, collect: Collect = _discard) -> None:
     # Threads, since tokenizers use every core outside the GIL. Processes would have to fork under
     # JAX's threads, or import the user's script again.
     cores, stopping = os.cpu_count() or 1, threading.Event()
-    at_once = min(max(cores // 2, 1), _MOST_SHARDS_AT_ONCE, len(shards))
+    at_once = min(max(cores // 2, 1), _MOST_JOBS_AT_ONCE, len(jobs))
 
-    def prepare(shard: Shard) -> None:
-        left = shard.size
+    def run(job: Job) -> Any:
+        left = job.size
 
         def advance(size: int) -> None:
             nonlocal left
@@ -39,14 +59,15 @@ def run_locally(shards: Sequence[Shard], tokenizer: Tokenizer) -> None:
             show(min(size, left))
             left -= min(size, left)
 
-        _prepare(shard, tokenizer, advance, cores // at_once)
+        result = job.run(shared, advance, cores // at_once)
         show(left)
+        return result
 
     threads = background.Pool("prepare", at_once)
-    with _progress(shards) as show:
+    with _progress(jobs) as show:
         try:
-            for done in as_completed([threads.submit(prepare, shard) for shard in shards]):
-                done.result()
+            for done in as_completed(threads.submit(run, job) for job in jobs):
+                collect(done.result())
         finally:
             stopping.set()
             threads.shutdown(cancel_futures=True)
@@ -58,8 +79,8 @@ class Limited:
 
     most_bytes: int
 
-    def __call__(self, shards: Sequence[Shard], tokenizer: Tokenizer) -> None:
-        run_locally(shards, tokenizer)
+    def __call__(self, jobs: Sequence[Job], shared: Any, collect: Collect = _discard) -> None:
+        run_locally(jobs, shared, collect)
 
 
 class NotPreparedError(InputError):
@@ -67,12 +88,15 @@ class NotPreparedError(InputError):
 
 
 @contextlib.contextmanager
-def ray_engine(address: str) -> Iterator[Engine]:
-    """Joins the cluster, or starts one here, once there is work for it."""
+def engine_for(data: DataConfig) -> Iterator[Engine]:
+    """On Ray, it joins the cluster, or starts one here, once there is work for it."""
+    if data.prepare_engine != "ray":
+        yield run_locally
+        return
     extras.require("ray", "ray", "prepare_engine=ray")
-    membership, has_joined = contextlib.ExitStack(), False
+    address, membership, has_joined = data.ray_address, contextlib.ExitStack(), False
 
-    def run(shards: Sequence[Shard], tokenizer: Tokenizer) -> None:
+    def run(jobs: Sequence[Job], shared: Any, collect: Collect = _discard) -> None:
         nonlocal has_joined
         if not has_joined:
             membership.enter_context(ray_cluster.joined(address))
@@ -81,47 +105,37 @@ def ray_engine(address: str) -> Iterator[Engine]:
 
         action = f"prepare on Ray at {address or 'this machine'}"
         with storage.retryable(action, lambda error: isinstance(error, ray.exceptions.RayError)):
-            task, shared = ray.remote(_prepare_on_worker), ray.put(tokenizer)
-            waiting = list(reversed(shards))
+            task, shared = ray.remote(_run_on_worker), ray.put(shared)
+            waiting = list(reversed(jobs))
             running: list[Any] = []
-            with _progress(shards) as show:
+            with _progress(jobs) as show:
                 while waiting or running:
                     while waiting and len(running) < _TASKS_IN_FLIGHT:
                         running.append(task.remote(waiting.pop(), shared))
                     done, running = ray.wait(running)
                     try:
-                        show(ray.get(done[0]))
+                        size, result = ray.get(done[0])
                     except ray.exceptions.RayTaskError as error:
                         raise error.cause from None  # without the worker's traceback in its text
+                    show(size)
+                    collect(result)
 
     with membership:
         yield run
 
 
-def _prepare(shard: Shard, tokenizer: Tokenizer, advance: Advance, cores: int) -> None:
-    try:
-        prepare_shard(shard, tokenizer, advance, cores)
-    except RetryableError:
-        # Another writer may have been first, and cleared the drafts of this one.
-        if not shard.prepared(tokenizer):
-            raise
-    if prepared := shard.prepared(tokenizer):
-        storage.remove_drafts(prepared.folder.location)
-
-
-def _prepare_on_worker(shard: Shard, tokenizer: Tokenizer) -> int:
+def _run_on_worker(job: Job, shared: Any) -> tuple[int, Any]:
     os.environ.setdefault("RAYON_NUM_THREADS", "1")  # Ray runs a task for each core
-    _prepare(shard, tokenizer, lambda size: None, cores=1)
-    return shard.size
+    return job.size, job.run(shared, ignore_progress, 1)
 
 
 @contextlib.contextmanager
-def _progress(shards: Sequence[Shard]) -> Iterator[Advance]:
+def _progress(jobs: Sequence[Job]) -> Iterator[Advance]:
     """A bar on a terminal, and elsewhere a line for each tenth of a long job."""
     from rich import console, progress
 
-    total = sum(shard.size for shard in shards)
-    logger.info("Tokenizing %.1f MB", total / 1e6)
+    total, activity = sum(job.size for job in jobs), jobs[0].activity
+    logger.info("%s %.1f MB", activity, total / 1e6)
     terminal = console.Console(stderr=True)
     bar = progress.Progress(
         *progress.Progress.get_default_columns(),
@@ -131,7 +145,7 @@ def _progress(shards: Sequence[Shard]) -> Iterator[Advance]:
         redirect_stdout=False,
         disable=not terminal.is_terminal,
     )
-    task, tenths = bar.add_task("Tokenizing", total=total), 0
+    task, tenths = bar.add_task(activity, total=total), 0
 
     def show(size: int) -> None:
         nonlocal tenths
@@ -139,7 +153,7 @@ def _progress(shards: Sequence[Shard]) -> Iterator[Advance]:
         state = bar.tasks[0]
         if bar.disable and state.percentage // 10 > tenths and (state.elapsed or 0) > 5:
             tenths = int(state.percentage // 10)
-            logger.info("Tokenized %d%%", state.percentage)
+            logger.info("%s: %d%%", activity, state.percentage)
 
     with contextlib.nullcontext() if bar.disable else bar:
         yield show

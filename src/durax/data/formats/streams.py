@@ -9,9 +9,11 @@ import lzma
 import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import IO, Any
 
 from durax import storage
+from durax.data import hub
 from durax.data.files import TEXTUAL, DataFile, refuse_lfs_pointer
 from durax.errors import InputError
 
@@ -55,7 +57,11 @@ def ignore_progress(size: int) -> None:
 
 @contextlib.contextmanager
 def open_file(file: DataFile) -> Iterator[IO[bytes]]:
-    with storage.retryable(f"read {file.location}"), storage.open_file(file.location) as stream:
+    with (
+        storage.retryable(f"read {file.location}"),
+        hub.on_disk(file.location) as location,
+        storage.open_file(location) as stream,
+    ):
         start = stream.read(32)
         refuse_lfs_pointer(file.location, start)
         for magic, kind in _MISNAMED.items():
@@ -63,6 +69,13 @@ def open_file(file: DataFile) -> Iterator[IO[bytes]]:
                 raise bad_input(file, "the start", f"this is {kind}")
         stream.seek(0)
         yield stream
+
+
+@contextlib.contextmanager
+def local_copy(file: DataFile) -> Iterator[Path]:
+    """For what takes only a path. `open_file` names a file that is no data at all."""
+    with open_file(file), hub.on_disk(file.location) as at, storage.local_copy(at) as path:
+        yield path
 
 
 def read_chunks(file: DataFile, advance: Advance, start: int = 0) -> Iterator[bytes]:

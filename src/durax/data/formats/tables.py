@@ -8,11 +8,10 @@ from typing import IO, Any
 
 import numpy as np
 
-from durax import storage
 from durax.data.files import Span
 from durax.data.formats import records
 from durax.data.formats.records import BadRecord, MissingColumn, Records
-from durax.data.formats.streams import Advance, bad_input, is_storage_fault, open_file
+from durax.data.formats.streams import Advance, bad_input, is_storage_fault, local_copy, open_file
 
 _BATCH_BYTES = 1 << 20
 _MOST_BATCH_ROWS = 512
@@ -94,8 +93,7 @@ def read_array_record(span: Span, advance: Advance) -> Records:
     from array_record.python.array_record_module import ArrayRecordReader
 
     number = 1
-    # Its library takes only a path. `open_file` names a file that is no data at all.
-    with open_file(span.file), storage.local_copy(span.file.location) as path:
+    with local_copy(span.file) as path:
         try:
             reader = ArrayRecordReader(str(path), "readahead_buffer_size:1M,max_parallelism:1")
             if not reader.ok():

@@ -8,10 +8,9 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from durax import storage
 from durax.data.files import DataFile, TokenLayout
 from durax.data.formats import token_layouts
-from durax.data.formats.streams import bad_input, open_file, read_head
+from durax.data.formats.streams import bad_input, local_copy, open_file, read_head
 from durax.data.options import TokenizeOptions
 from durax.data.tokenizer import ByteTokenizer
 
@@ -105,8 +104,7 @@ def open_token_file(file: DataFile, options: TokenizeOptions) -> Iterator[TokenF
     with contextlib.ExitStack() as stack:
         streams = [stack.enter_context(open_file(piece)) for piece in file.pieces or [file]]
         if file.index:
-            stack.enter_context(open_file(file.index))  # names a file that is no data at all
-            local_index = stack.enter_context(storage.local_copy(file.index.location))
+            local_index = stack.enter_context(local_copy(file.index))
             index = token_layouts.MegatronIndex(file, file.index, local_index)
 
             def from_index(at: int, ids: np.ndarray) -> np.ndarray:

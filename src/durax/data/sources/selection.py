@@ -2,14 +2,17 @@
 
 import dataclasses
 import fnmatch
+import functools
+import hashlib
 import os
 import re
 import unicodedata
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from durax import storage
 from durax.config.config import absolute
+from durax.data import hub
 from durax.data.files import READABLE, TEXTUAL, DataFile, format_of, with_digest
 from durax.data.formats import records, text, token_files
 from durax.data.formats.documents import starts_with_columns
@@ -57,7 +60,10 @@ class Listing(NamedTuple):
 
 
 def list_pattern(
-    pattern: str, excluded: Sequence[str] = (), outputs: Sequence[str] = ()
+    pattern: str,
+    excluded: Sequence[str] = (),
+    outputs: Sequence[str] = (),
+    glob: Callable[..., list[FileInfo]] = storage.glob,
 ) -> Listing:
     """Opens no file. `excluded` are patterns; `outputs` are folders to pass over unless named."""
     named = pattern.split("/")
@@ -70,10 +76,10 @@ def list_pattern(
             return True
         return is_excluded(location, pattern, excluded) or location.startswith(tuple(outputs))
 
-    matches = next(filter(None, (storage.glob(each, skip) for each in _spellings(pattern))), [])
+    matches = next(filter(None, (glob(each, skip) for each in _spellings(pattern))), [])
     paths = [os.path.split(match.location) for match in matches]
     folders = sorted({folder for folder, name in paths if ".bin" in name.lower()})
-    indexes = [index for folder in folders for index in storage.glob(f"{folder}/*.[iI][dD][xX]")]
+    indexes = [index for folder in folders for index in glob(f"{folder}/*.[iI][dD][xX]")]
     return Listing(matches, indexes)
 
 
@@ -137,6 +143,8 @@ def data_files(
 
 def as_data_file(file: FileInfo) -> DataFile:
     format_, compression = format_of(file.location)
+    if file.location.startswith(hub.DATASETS):
+        return DataFile(file.location, file.size, format_, compression, hub_id=file.digest)
     return DataFile(file.location, file.size, format_, compression, file.digest, file.modified_ns)
 
 
@@ -167,7 +175,7 @@ def _with_pieces_joined(files: list[DataFile], indexes: dict[str, DataFile]) -> 
             pieces.sort(key=lambda piece: int(re.findall(r"(\d+)-of-", piece.location.lower())[-1]))
             size = sum(piece.size for piece in pieces)
             whole = DataFile(pieces[0].location, size, "tokens", index=indexes[name])
-            joined.append(dataclasses.replace(whole, pieces=tuple(pieces)))
+            joined.append(dataclasses.replace(whole, pieces=tuple(pieces), hub_id=pieces[0].hub_id))
     return joined
 
 
@@ -195,9 +203,21 @@ def inspect(file: DataFile, options: TokenizeOptions) -> DataFile:
 def have_same_content(first: DataFile, second: DataFile, cache_dir: str) -> bool:
     if first.location == second.location:
         return True
+    if hub_id := first.hub_id or second.hub_id:
+        ids = [file.hub_id or _hub_id(file, len(hub_id) == 64) for file in (first, second)]
+        return ids[0] == ids[1]
     # Shards often have one size, and a look at their starts spares reading them whole.
     if not (first.digest and second.digest):
         starts = storage.read_ranges([(file.location, 0, 1 << 16) for file in (first, second)])
         if starts[0] != starts[1]:
             return False
     return with_digest(first, cache_dir).digest == with_digest(second, cache_dir).digest
+
+
+@functools.lru_cache(256)
+def _hub_id(file: DataFile, is_sha256: bool) -> str:
+    """What the Hub would call this content. Comparing with that spares a download."""
+    digest = hashlib.sha256() if is_sha256 else hashlib.sha1(b"blob %d\0" % file.size)
+    stream: Any
+    with storage.retryable(f"read {file.location}"), storage.open_file(file.location) as stream:
+        return hashlib.file_digest(stream, lambda: digest).hexdigest()

@@ -3,6 +3,7 @@
 import abc
 import collections
 import dataclasses
+import functools
 import glob
 import hashlib
 import math
@@ -17,8 +18,7 @@ from typing import NamedTuple
 from durax import background, storage
 from durax.config import Config
 from durax.config.config import absolute
-from durax.config.schema import DataConfig
-from durax.data import hub
+from durax.data import hub, hub_commits
 from durax.data.files import DataFile, Split
 from durax.data.options import TokenizeOptions
 from durax.data.sources import selection
@@ -69,7 +69,7 @@ class FileSource(Source):
 
     @property
     def is_same_on_every_host(self) -> bool:
-        return not any(map(storage.local_path, self.patterns))
+        return all("://" in pattern for pattern in self.patterns)
 
     def state(self) -> str:
         return self._state_of(map(self.listing, self.patterns))
@@ -100,7 +100,7 @@ class FileSource(Source):
                 )
             held_out = []
         kept = [file for file in files.values() if file.location not in held_out]
-        kept = background.parallel_map(lambda file: selection.inspect(file, self.options), kept)
+        kept = background.parallel_map(self._inspected, kept)
         left_out = {"side files": side_files, "held-out files": held_out}
         return Selection(kept, left_out, self._state_of(listings))
 
@@ -108,15 +108,25 @@ class FileSource(Source):
         excluded = self.config.data.exclude_files
         if pattern.startswith(_BUILTIN):
             return Listing(_builtin_files(pattern), [])
+        is_on_hub = pattern.startswith(hub.DATASETS) and hub.names_a_dataset(self.config.data)
+        on_hub = hub_commits.dataset_files(self.config, pattern) if is_on_hub else {}
         if self.split_files:
             wanted = [
                 f for f in self.split_files if not selection.is_excluded(f, pattern, excluded)
             ]
-            return Listing(_stat(wanted), [], is_all_data=True)
+            found = [on_hub[location] for location in wanted] if is_on_hub else _stat(wanted)
+            return Listing(found, [], is_all_data=True)
+        if is_on_hub:
+            in_commit = functools.partial(hub_commits.glob, on_hub)
+            return selection.list_pattern(pattern, excluded, glob=in_commit)
         # With `train_files=.`, what the run writes lies among its data.
         folders = ("shards", "digests", "catalogs", "hub")
         stored = [f"{self.config.token_cache_dir}/{folder}/" for folder in folders]
         return selection.list_pattern(pattern, excluded, [f"{self.config.run_dir}/", *stored])
+
+    def _inspected(self, file: DataFile) -> DataFile:
+        """A file on the Hub gets this look once it has been fetched."""
+        return file if file.hub_id else selection.inspect(file, self.options)
 
     def _among_held_out(self, files: list[DataFile]) -> list[str]:
         """They are compared by content, so that a link or a copy is found too."""
@@ -137,6 +147,8 @@ class FileSource(Source):
     def _state_of(self, listings: Iterable[Listing]) -> str:
         settings = self.patterns, self.config.data.eval_on_training_data
         digest = hashlib.sha256(repr(settings).encode())
+        if hub.names_a_dataset(self.config.data):  # its token files are read from the store
+            digest.update(os.fsencode(self.config.token_cache_dir))
         for listing in [*listings, Listing(list(self.held_out), [])]:
             for file in listing.matches + listing.indexes:
                 digest.update(repr(tuple(file)).encode())
@@ -191,7 +203,7 @@ def _named_sources(config: Config, split: Split, options: TokenizeOptions) -> li
     if getattr(data, f"{split}_files"):
         entries, has_weights = _parse(config, f"{split}_files")
         sources = [
-            FileSource(short_name(pattern), weight, (_located(data, pattern),), config, options)
+            FileSource(short_name(pattern), weight, (_located(config, pattern),), config, options)
             for pattern, weight in entries
         ]
         is_one_corpus = split == "train" and not has_weights
@@ -200,8 +212,8 @@ def _named_sources(config: Config, split: Split, options: TokenizeOptions) -> li
     split_name = getattr(data, key) or ("train" if split == "train" else "")
     if not (hub.names_a_dataset(data) and split_name):
         return []
-    files = hub.download_split(config, split_name, key)
-    root = os.path.commonpath([os.path.dirname(file) for file in files])
+    files = hub_commits.split_files(config, split_name, key)
+    root = os.path.dirname(os.path.commonprefix(files))  # noqa: RUF071
     repository = data.hf_path.partition("@")[0].rstrip("/").rpartition("/")[2]
     name = short_name(repository.replace(".", "_"))
     return [FileSource(name, 1.0, (root,), config, options, split_files=tuple(files))]
@@ -217,13 +229,15 @@ def _held_out_files(config: Config, options: TokenizeOptions) -> tuple[FileInfo,
     return tuple(file for file in files if file.size)
 
 
-def _located(data: DataConfig, pattern: str) -> str:
+def _located(config: Config, pattern: str) -> str:
+    data = config.data
     if pattern.startswith(_BUILTIN):
         return pattern
     if "://" in pattern or os.path.isabs(os.path.expanduser(pattern)):
         return absolute(pattern)
     if hub.names_a_dataset(data):
-        return absolute(os.path.join(hub.download_pattern(data, pattern), pattern))
+        inside = os.path.normpath(os.path.join(data.hf_data_dir, pattern))
+        return absolute(os.path.join(hub_commits.dataset_root(config), inside).removesuffix("/."))
     return absolute(os.path.join(data.dataset_path, data.hf_data_dir, pattern))
 
 
