@@ -1,12 +1,14 @@
-# The image that `durax launch xpk` and `durax launch jobset` run:
+# The image that `launch_image` names:
 #   docker build --platform linux/amd64 --build-arg DEVICE=tpu --tag IMAGE .
 # CUDA and libtpu come as wheels, so DEVICE=gpu and DEVICE=tpu share this base.
 FROM python:3.12-slim-bookworm
 
 ARG DEVICE=tpu
-# GKE mounts the GPU driver at /usr/local/nvidia.
+# GKE mounts the GPU driver at /usr/local/nvidia. Pyxis mounts it only if NVIDIA_* ask for it.
 ENV PATH=/durax/.venv/bin:/usr/local/nvidia/bin:$PATH \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
+    NVIDIA_VISIBLE_DEVICES=all \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     PIP_NO_CACHE_DIR=1 \
     PYTHONUNBUFFERED=1
 WORKDIR /durax

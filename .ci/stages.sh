@@ -23,6 +23,12 @@ stage() {
   printf '%-12s %5d s  %s\n' "$name" $((SECONDS - start)) $outcome >>"$LOGS/outcomes"
 }
 
+# The tests start its daemons themselves, on loopback.
+install_slurm() {
+  command -v slurmd >/dev/null && return
+  apt-get update -qq && apt-get install -qq --yes --no-install-recommends slurm-wlm >/dev/null
+}
+
 summary() {
   echo "=== summary"
   cat "$LOGS/outcomes"

@@ -8,7 +8,8 @@ source "$here/common.sh"
 
 (($#)) || set -- "$here"/{tpu,gpu}/*.yml
 
-cluster=(base_output_directory=gs://bucket/runs launch_cluster=pods launch_image=durax:test)
+cluster=(base_output_directory=gs://bucket/runs launch_cluster=pods launch_image=durax:test
+  launch_check_storage=false)
 # The sizes shrink. The architecture, the mesh's axes and the remat policy stay the recipe's.
 shrunk=(
   "${TINY[@]/global_batch_size=*/global_batch_size=16}" hardware=cpu vocab_size=-1
@@ -18,9 +19,11 @@ shrunk=(
 for recipe in "$@"; do
   name=$(basename "$recipe" .yml)
   launchers=(xpk jobset)
-  [[ $(durax config "$recipe") == *$'\nhardware: gpu'* ]] && launchers+=(slurm)
+  [[ $(durax config "$recipe") == *$'\nhardware: gpu'* ]] && launchers+=(slurm skypilot)
   for launcher in "${launchers[@]}"; do
-    durax launch "$launcher" "$recipe" "${cluster[@]}" --dry-run >"$WORK/job"
+    settings=("${cluster[@]}")
+    [[ $launcher != slurm ]] || settings+=(launch_image=)
+    durax launch "$launcher" "$recipe" "${settings[@]}" --dry-run >"$WORK/job"
     grep -q "model_name=" "$WORK/job" || fail "$name: the $launcher job doesn't name the model"
   done
 

@@ -23,6 +23,7 @@ CLUSTER = {
     "launch_zone": "us-east5-b",
     "launch_image": "example.com/durax:1",
     "launch_accelerator": "v5litepod-16",
+    "launch_check_storage": False,  # the bucket is made up
 }
 
 AWKWARD = {
@@ -35,11 +36,17 @@ AWKWARD = {
     "learning_rate": 1.2345678901234567e-7,
     "global_batch_size": None,
     "packing": False,
+    "launch_check_storage": False,
 }
 
 
 def cluster_config(**overrides):
     return load_config(**CLUSTER | overrides)
+
+
+def gke_config(**overrides):
+    """As a pod gets it."""
+    return cluster_config(jax_distributed_initialization_timeout=7 * 24 * 3600, **overrides)
 
 
 def launch(launcher, *options, code=0, **settings):

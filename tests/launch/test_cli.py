@@ -1,10 +1,7 @@
 import re
 import shlex
-import subprocess
-import sys
 
 import pytest
-import yaml
 
 from durax.cli.main import run_command
 from durax.launch.job import job_name
@@ -13,7 +10,7 @@ from tests.launch.support import CLUSTER, stand_in
 
 GPUS = {"launch_accelerator": "h100-80gb-8"}
 LOCAL_TIER = {"local_checkpoint_directory": "/local", "local_checkpoint_period": 5}
-SUBMITTERS = {"xpk": "xpk", "jobset": "kubectl", "slurm": "sbatch"}
+SUBMITTERS = {"xpk": "xpk", "jobset": "kubectl", "slurm": "sbatch", "skypilot": "sky"}
 
 
 def arguments(launcher, *options, **overrides):
@@ -24,7 +21,8 @@ def arguments(launcher, *options, **overrides):
 @pytest.mark.parametrize("launcher", SUBMITTERS)
 def test_a_dry_run_prints_what_a_real_one_submits(launcher, tmp_path, monkeypatch, capsys):
     record = tmp_path / "submitted"
-    reader = 'printf "%s\\0" xpk "$@"' if launcher == "xpk" else "cat"
+    readers = {"xpk": 'printf "%s\\0" xpk "$@"', "skypilot": 'cat "${@: -1}"'}
+    reader = readers.get(launcher, "cat")
     env = stand_in(tmp_path, SUBMITTERS[launcher], f"{reader} > {record}")
     monkeypatch.setenv("PATH", env["PATH"])
     assert run_command(arguments(launcher, "--dry-run", prompt="a 'b'")) == 0
@@ -47,7 +45,7 @@ def test_a_missing_or_failing_submitter_is_named(launcher, tmp_path, monkeypatch
     assert f"{SUBMITTERS[launcher]} exited with code 7" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("launcher", ["xpk", "jobset"])
+@pytest.mark.parametrize("launcher", ["xpk", "jobset", "skypilot"])
 @pytest.mark.parametrize(
     "settings",
     [
@@ -83,12 +81,23 @@ def test_a_folder_on_the_pods_own_disk_is_refused(launcher, settings, capsys):
         ("xpk", LOCAL_TIER | {"local_checkpoint_directory": "a: b"}, "plain absolute path"),
         ("xpk", GPUS | LOCAL_TIER, "XPK mounts no folder of a GPU node"),
         ("jobset", {"launch_accelerator": "h100-80gb-4"}, "GKE has no such node"),
-        ("slurm", {"launch_image": "durax:1"}, "runs this Python, and no image"),
         (
             "slurm",
-            {"launch_num_nodes": 4, "global_batch_size": 100},
-            "100 rows doesn't divide among 32",
+            {
+                "launch_image": "no.sif",
+                "launch_check_storage": True,
+                "base_output_directory": "runs",
+            },
+            "no such file",
         ),
+        ("slurm", {"launch_image": "a.sif", "base_output_directory": "a,b"}, "can't mount"),
+        ("slurm", {"launch_min_nodes": 2}, "more than the job has"),
+        ("slurm", {"hardware": "tpu"}, "hardware=tpu"),
+        ("xpk", {"launch_queue": "research"}, "XPK has one queue"),
+        ("jobset", {"launch_queue": "a: b"}, "launch_queue="),
+        ("skypilot", {"launch_num_slices": 2}, "SkyPilot rents one slice"),
+        ("skypilot", {"launch_accelerator": "tpu7x-8"}, "SkyPilot rents one slice"),
+        ("skypilot", {"launch_accelerator": "v5p-4x4x16"}, "SkyPilot rents one slice"),
         ("slurm", {"launch_accelerator": "tpu7x-8"}, "h100-80gb-8"),
         ("xpk", {"launch_cluster": "a;b"}, "launch_cluster=a;b"),
         ("xpk", {"launch_image": "image\nprivileged: true"}, "launch_image="),
@@ -116,6 +125,7 @@ def test_a_mistake_is_refused_before_submitting(launcher, settings, message, cap
         ("jobset", {"tokenizer_path": "org/model"}, None),
         ("xpk", {"launch_service_account": "me"}, "this launcher: launch_service_account"),
         ("jobset", GPUS | LOCAL_TIER, None),
+        ("jobset", {"launch_spare_nodes": 1}, "this launcher: launch_spare_nodes"),
         ("slurm", {}, "this launcher: launch_project, launch_zone"),
     ],
 )
@@ -143,24 +153,20 @@ def test_any_run_name_gives_its_own_valid_job_name():
     assert all(re.fullmatch("[a-z]([-a-z0-9]{0,38}[a-z0-9])?", name) for name in names)
 
 
-def test_launching_does_not_load_jax():
-    command = [sys.executable, "-X", "importtime", "-m", "durax"]
-    result = subprocess.run(
-        [*command, *arguments("jobset", "--dry-run")], capture_output=True, text=True, check=True
-    )
-    assert yaml.safe_load(result.stdout)["kind"] == "JobSet"
-    imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
-    assert "durax.config" in imported
-    assert "jax" not in imported
+@pytest.mark.parametrize("launcher", SUBMITTERS)
+def test_no_secret_is_written_into_a_job(launcher, monkeypatch, capsys, caplog):
+    monkeypatch.setenv("DURAX_ALERTS", "json://127.0.0.1:9/made-up")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "made-up")
+    assert run_command(arguments(launcher, "--dry-run", train_files="s3://lab/web")) == 0
+    assert "made-up" not in "".join([*capsys.readouterr(), caplog.text])
+    assert ("isn't sent" in caplog.text) == (launcher in ("xpk", "jobset"))
 
 
 @pytest.mark.parametrize("recipe", sorted(ROOT.glob("end_to_end/?pu/*.yml")), ids=lambda p: p.stem)
 def test_each_recipe_launches_without_a_warning(recipe, capsys, caplog):
     cluster = ["base_output_directory=gs://b/runs", "launch_cluster=pods", "launch_image=durax:1"]
-    for launcher in (
-        ("xpk", "jobset", "slurm") if recipe.parent.name == "gpu" else ("xpk", "jobset")
-    ):
-        settings = [] if launcher == "slurm" else cluster
+    for launcher in SUBMITTERS if recipe.parent.name == "gpu" else ("xpk", "jobset"):
+        settings = ["launch_check_storage=false", *([] if launcher == "slurm" else cluster)]
         assert run_command(["launch", launcher, str(recipe), *settings, "--dry-run"]) == 0
         assert "model_name=" in capsys.readouterr().out
     assert not caplog.text

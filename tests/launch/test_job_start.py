@@ -88,3 +88,11 @@ def test_xpks_gpu_nodes_get_the_variables_of_their_network(node, variable, tmp_p
 
     assert variable in environment(nodes=2)
     assert variable not in environment(nodes=1)
+
+
+def test_an_xpk_job_takes_its_secrets_from_the_volume(tmp_path):
+    command = ["bash", "-c", COMMANDS["xpk"](launch_volume_claim=f"shared:{tmp_path}")]
+    env = stand_in(tmp_path, "durax", 'echo "[$DURAX_ALERTS]"')
+    assert subprocess.check_output(command, env=env, text=True) == "[]\n"
+    (tmp_path / "durax.env").write_text("DURAX_ALERTS='json://a?b&c'\n")
+    assert subprocess.check_output(command, env=env, text=True) == "[json://a?b&c]\n"

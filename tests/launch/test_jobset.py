@@ -5,8 +5,8 @@ import pytest
 from tests.launch.support import (
     AWKWARD,
     CLUSTER,
-    cluster_config,
     container_of,
+    gke_config,
     installed,
     job_of,
     jobset_for,
@@ -27,7 +27,7 @@ def test_awkward_values_arrive_exactly(locale, tmp_path, monkeypatch):
     monkeypatch.setenv("LC_ALL", locale)
     command = container_command(**AWKWARD)
     assert "$(" not in command[-1] and "$$" not in command[-1]  # Kubernetes would rewrite these
-    assert values_received(command, tmp_path) == cluster_config(**AWKWARD).values()
+    assert values_received(command, tmp_path) == gke_config(**AWKWARD).values()
 
 
 def test_the_container_script_passes_shellcheck():
@@ -103,6 +103,27 @@ def test_a_shared_volume_may_hold_the_run():
     mounts = {each["mountPath"]: each["name"] for each in container_of(manifest)["volumeMounts"]}
     volumes = {each["name"]: each for each in pod_of(manifest)["volumes"]}
     assert volumes[mounts["/mnt/nfs"]]["persistentVolumeClaim"] == {"claimName": "nfs"}
+    assert job_of(manifest)["template"]["metadata"]["annotations"]["gke-gcsfuse/volumes"] == "true"
+    assert "metadata" not in job_of(jobset_for())["template"]
+
+
+def test_a_job_can_wait_in_a_kueue_queue():
+    labels = jobset_for(launch_queue="research")["metadata"]["labels"]
+    assert labels == {"kueue.x-k8s.io/queue-name": "research"}
+
+
+@pytest.mark.parametrize(("given", "seconds"), [(300, 7 * 24 * 3600), (900, 900)])
+def test_the_first_pods_wait_for_the_rest_to_get_nodes(given, seconds, tmp_path):
+    received = values_received(
+        container_command(jax_distributed_initialization_timeout=given), tmp_path
+    )
+    assert received["jax_distributed_initialization_timeout"] == seconds
+
+
+def test_grace_blackwell_pods_may_run_on_arm_nodes():
+    pod = pod_of(jobset_for(launch_accelerator="gb200-4", launch_num_nodes=18))
+    assert pod["nodeSelector"] == {"cloud.google.com/gke-accelerator": "nvidia-gb200"}
+    assert {"key": "kubernetes.io/arch", "operator": "Exists"} in pod["tolerations"]
 
 
 def test_local_checkpoints_go_to_a_folder_that_outlives_the_pod():
@@ -130,6 +151,10 @@ _TWO_NODES = {"launch_accelerator": "h100-80gb-8", "launch_num_nodes": 2}
         ({"phases": [{"name": "end", "steps": 1, "global_batch_size": 8}]}, "in phase `end`"),
         ({"ici_fsdp_parallelism": 16, "launch_accelerator": "tpu7x-16"}, None),
         ({"ici_fsdp_parallelism": 8, "launch_accelerator": "gb300-4", "launch_num_nodes": 2}, None),
+        (
+            {"global_batch_size": 100, "launch_accelerator": "gb200-4", "launch_num_nodes": 8},
+            "among 32",
+        ),
     ],
 )
 def test_a_mesh_or_batch_that_the_machines_cannot_divide_is_refused(settings, problem, capsys):

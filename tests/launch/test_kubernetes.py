@@ -14,8 +14,8 @@ from tests.helpers import free_port
 from tests.launch.support import (
     AWKWARD,
     CLUSTER,
-    cluster_config,
     container_of,
+    gke_config,
     installed,
     job_of,
     jobset_for,
@@ -132,6 +132,7 @@ def job_from(manifest):
             "launch_accelerator": "h100-80gb-8",
             "launch_num_nodes": 4,
             "launch_namespace": "team",
+            "launch_queue": "research",
             "launch_volume_claim": "nfs:/mnt/nfs",
         },
     ],
@@ -159,7 +160,7 @@ def test_a_second_launch_leaves_the_running_job_alone(capfd):
 
 
 def test_awkward_values_survive_the_server(tmp_path):
-    config = cluster_config(**AWKWARD)
+    config = gke_config(**AWKWARD)
     launch("jobset", **CLUSTER | AWKWARD)
     stored = get("jobset", job_name(config.run_name))
     assert values_received(container_of(stored)["command"], tmp_path) == config.values()

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from tests.helpers import TINY, free_port, losses, read_lines, run_job, tiny_arguments
-from tests.launch.support import container_of, jobset_for, slurm_script_for, stand_in, wait_for
+from tests.launch.support import container_of, jobset_for, stand_in, wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -33,16 +33,6 @@ class AtStepFive(durax.Callback):
             pathlib.Path(f"paused-{trainer.process_index}").write_text(str(os.getpid()))
             while not os.path.exists("go"):
                 time.sleep(0.05)
-"""
-
-# As the real one does, it gives each task its rank, and exits with the highest code.
-SRUN = """
-while [[ $1 == --* ]]; do shift; done
-export SLURM_NTASKS=2 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_NODELIST=localhost SLURM_LOCALID=0
-SLURM_PROCID=0 "$@" & first=$!
-SLURM_PROCID=1 "$@"; highest=$?
-wait $first; code=$?
-exit $((code > highest ? code : highest))
 """
 
 
@@ -119,22 +109,66 @@ def test_a_jobset_loses_nothing_when_one_pod_is_preempted(tmp_path, start, unint
     check_resumed(tmp_path, uninterrupted)
 
 
-def test_a_slurm_job_loses_nothing_when_one_task_is_preempted(tmp_path, start, uninterrupted):
-    stand_in(tmp_path, "srun", SRUN)
-    stand_in(tmp_path, "scontrol", 'echo "$*" >> requests')
-    with contextlib.chdir(tmp_path):
-        command = ["bash", "-c", slurm_script_for(base_output_directory="runs", **SETTINGS)]
+def paused_tasks(folder, job):
+    """Both tasks' process ids, once they hold at step 5."""
 
-    def start_script():
-        # Without an address, JAX would listen on every interface.
-        address = f"127.0.0.1:{free_port()}"
-        return start(command, {"SLURM_JOB_ID": "7", "JAX_COORDINATOR_ADDRESS": address})
+    def process_ids():
+        assert job["JobState"] in ("PENDING", "RUNNING"), job.log()
+        markers = [folder / f"paused-{rank}" for rank in (0, 1)]
+        texts = [marker.read_text() for marker in markers if marker.exists()]
+        return len(texts) == 2 and all(texts) and [int(text) for text in texts]
 
-    job = start_script()
-    os.kill(paused_process(tmp_path, 1, job), signal.SIGTERM)
+    found = wait_for(process_ids, seconds=600)
+    for marker in folder.glob("paused-*"):
+        marker.unlink()
+    return found
+
+
+@pytest.fixture
+def one_device_a_task(tmp_path, monkeypatch):
+    (tmp_path / "pause.py").write_text(PAUSE)
+    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
+
+
+def recoveries(run_dir):
+    events = read_lines(f"{run_dir}/events.jsonl")
+    return [event for event in events if event["event_type"] == "recovery"]
+
+
+def test_a_slurm_job_survives_a_killed_task_and_a_requeue(
+    slurm, one_device_a_task, tmp_path, uninterrupted
+):
+    settings = SETTINGS | {"checkpoint_period": 2, "launch_spare_nodes": 1}
+    job = slurm.submit(base_output_directory="runs", **settings)
+    os.kill(paused_tasks(tmp_path, job)[1], signal.SIGKILL)
+    os.kill(paused_tasks(tmp_path, job)[1], signal.SIGTERM)
+    assert "starting again on gpu-[1,3]" in job.log()
     (tmp_path / "go").touch()
-    assert job.wait(timeout=600) == 143
-    assert (tmp_path / "requests").read_text() == "requeue 7\n"
-    assert start_script().wait(timeout=600) == 0
-    assert (tmp_path / "requests").read_text() == "requeue 7\n"
-    check_resumed(tmp_path, uninterrupted)
+    assert job.settle() == "PENDING"
+    job.start_now()
+    assert job.settle() == "COMPLETED", job.log()
+
+    run_dir = tmp_path / "runs" / SETTINGS["run_name"]
+    assert losses(run_dir) == uninterrupted
+    killed, requeued = recoveries(run_dir)
+    assert (killed["cause"], killed["nodes"], requeued["cause"]) == ("process_lost", 2, "requeued")
+    assert killed["step"] <= 5 < requeued["step"]
+    assert 0 < killed["seconds"] < 600
+
+
+@pytest.mark.long
+def test_a_slurm_job_keeps_its_batch_on_fewer_nodes(
+    slurm, one_device_a_task, tmp_path, uninterrupted
+):
+    # It has saved nothing yet, so only the launcher knows how large the batch was.
+    batch = {"global_batch_size": None, "per_device_batch_size": 4}
+    job = slurm.submit(base_output_directory="runs", launch_min_nodes=1, **SETTINGS | batch)
+    paused_tasks(tmp_path, job)
+    slurm.mark_down("gpu-2")
+    wait_for(lambda: "starting again" in job.log())
+    (tmp_path / "go").touch()
+    assert job.settle() == "COMPLETED", job.log()
+
+    run_dir = tmp_path / "runs" / SETTINGS["run_name"]
+    assert losses(run_dir) == pytest.approx(uninterrupted, abs=1e-4)
+    assert [(each["cause"], each["nodes"]) for each in recoveries(run_dir)] == [("node_lost", 1)]

@@ -16,6 +16,7 @@ from tests.launch.support import (
     AWKWARD,
     cluster_config,
     container_of,
+    gke_config,
     installed,
     job_of,
     jobset_for,
@@ -60,9 +61,11 @@ def manifest_from_xpk(settings, folder):
 )
 def test_xpk_accepts_our_command_and_asks_for_the_same_machines(machines, tmp_path):
     settings = AWKWARD | machines | {"launch_max_restarts": 3, "launch_grace_seconds": 45}
+    settings["launch_queue"] = "multislice-queue"
     theirs, ours = manifest_from_xpk(settings, tmp_path), jobset_for(**settings)
     for fact in (
         lambda manifest: manifest["metadata"]["name"],
+        lambda manifest: manifest["metadata"]["labels"]["kueue.x-k8s.io/queue-name"],
         lambda manifest: manifest["spec"]["failurePolicy"]["maxRestarts"],
         lambda manifest: manifest["spec"]["replicatedJobs"][0]["replicas"],
         lambda manifest: job_of(manifest)["completions"],
@@ -75,7 +78,7 @@ def test_xpk_accepts_our_command_and_asks_for_the_same_machines(machines, tmp_pa
     (final,) = job_of(theirs)["podFailurePolicy"]["rules"]
     assert final["onExitCodes"]["operator"] == "NotIn"
     assert {1, 2, 42, 143} & set(final["onExitCodes"]["values"]) == {42, 143}
-    arguments = train_arguments(cluster_config(**settings))
+    arguments = train_arguments(gke_config(**settings))
     assert " ".join(arguments) in container_of(theirs)["command"][-1]
     mounts = {mount["mountPath"] for mount in container_of(theirs)["volumeMounts"]}
     assert ("/ram/disk" in mounts) == ("local_checkpoint_directory" in machines)
@@ -84,7 +87,7 @@ def test_xpk_accepts_our_command_and_asks_for_the_same_machines(machines, tmp_pa
 
 
 def test_values_and_sigterm_pass_through_xpks_wrapper(tmp_path):
-    config = cluster_config(**AWKWARD)
+    config = gke_config(**AWKWARD)
     command = container_of(manifest_from_xpk(AWKWARD, tmp_path))["command"]
     assert values_received(command, tmp_path) == config.values()
 

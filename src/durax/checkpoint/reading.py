@@ -81,6 +81,12 @@ def find_checkpoints(location: str) -> list[str]:
     return [folder.path(step) for step in folder.steps()]
 
 
+def is_durax_checkpoint(location: str) -> bool:
+    """Or a run folder whose newest checkpoint is one, and not MaxText's."""
+    paths = find_checkpoints(location)
+    return bool(paths) and storage.stat(f"{paths[-1]}/{MANIFEST}") is not None
+
+
 def find_folder(location: str) -> CheckpointFolder:
     location = absolute(os.fspath(location))
     is_run = "checkpoints" in storage.names(location)

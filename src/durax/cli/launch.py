@@ -2,17 +2,24 @@ import argparse
 import logging
 
 from durax.cli.arguments import parse_with_config
-from durax.launch import jobset, slurm, xpk
+from durax.convert.adoption import where_the_run_is
+from durax.launch import jobset, skypilot, slurm, xpk
 
 logger = logging.getLogger(__name__)
 
-LAUNCHERS = {"xpk": xpk.prepare, "jobset": jobset.prepare, "slurm": slurm.prepare}
+LAUNCHERS = {
+    "xpk": xpk.prepare,
+    "jobset": jobset.prepare,
+    "slurm": slurm.prepare,
+    "skypilot": skypilot.prepare,
+}
 
 
 def run(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
     parser.add_argument("launcher", choices=LAUNCHERS, help="what schedules the job")
     parser.add_argument("--dry-run", action="store_true", help="print the job; submit nothing")
     config, options = parse_with_config(parser, arguments)
+    config = where_the_run_is(config)  # the job gets the settings, but not the file
     submission = LAUNCHERS[options.launcher](config)
     if options.dry_run:
         print(submission.text(), end="")

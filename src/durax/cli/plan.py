@@ -5,7 +5,7 @@ from typing import Any
 
 from durax.cli.arguments import parse_with_config
 from durax.config import Config
-from durax.launch.job import check_division
+from durax.launch.checks import check_division
 from durax.plan.hardware import absent_hardware, expected_chips
 
 # What to print as JSON, what to print as text, and whether it fits.
@@ -30,7 +30,8 @@ def _campaign(config: Config) -> Answer:
     from durax.plan.campaign import forecast, plan_campaign
     from durax.plan.text import campaign_text
 
-    check_division(config)
+    if config.launch.launch_accelerator:
+        check_division(config)
     chips = expected_chips(config)
     campaign = plan_campaign(forecast(config, chips.devices), chips)
     hint = (

@@ -1,29 +1,22 @@
-"""What all launchers share: the checks of a launch, the job's command as Bash, and submitting.
+"""What all launchers share: the job's command as Bash, and submitting.
 
 A launcher is a module with `prepare(config) -> Submission`, listed in `durax.cli.launch`.
 """
 
 import dataclasses
 import hashlib
-import logging
 import re
 import shlex
 import shutil
 import subprocess
-from collections.abc import Sequence
+import tempfile
 from typing import Any
 
 import yaml
 
 from durax.config import Config
-from durax.config.division import mesh_shape, microbatches, network_sizes
 from durax.config.files import BUNDLED
-from durax.config.phases import read_phases
-from durax.config.schema import MESH_AXES
 from durax.errors import DuraxError, InputError
-from durax.launch.machines import machines_to_launch
-
-logger = logging.getLogger(__name__)
 
 # A failure, a bad config, and a shell's two ways of not starting Durax. Every other code restarts.
 FINAL_EXIT_CODES = (1, 2, 126, 127)
@@ -50,21 +43,6 @@ echo "durax: the run ended with exit code $status: $why" >&2"""
 # Linux allows 128 KiB in one argument, and a container's whole script is one.
 MAX_SETTINGS_BYTES = 100_000
 
-_NAME = r"[a-z0-9]([-a-z0-9.]*[a-z0-9])?", "lower-case letters, digits and `-`"
-FOLDER = r"(/[\w-][\w.-]*)+/?"
-# XPK pastes these into YAML and shell commands unquoted, and Slurm reads them from comments.
-_FORMS = {
-    "launch_cluster": (r"\w[\w.-]*", "letters, digits, `_`, `.` and `-`"),
-    "launch_project": (r"[a-z0-9][-a-z0-9.:]*", "a project ID, such as my-project"),
-    "launch_zone": (r"[a-z][-a-z0-9]*", "a zone, such as us-east5-b"),
-    "launch_image": (r"\w[\w.:/@-]*", "an image name, such as registry/path/durax:tag"),
-    "launch_namespace": _NAME,
-    "launch_service_account": _NAME,
-    "launch_volume_claim": (f"{_NAME[0]}:{FOLDER}", "the form claim:/mount/path"),
-    "launch_local_path": (FOLDER, "a plain absolute path"),
-    "launch_partition": (r"\w[\w.,-]*", "letters, digits, `_`, `.` and `-`"),
-    "launch_time_limit": (r"(\d+-)?\d+(:\d+){0,2}", "minutes, or [days-]hours:minutes:seconds"),
-}
 _LONGEST_NAME = 40  # XPK's limit, which leaves room for a pod's suffixes in a DNS label
 
 
@@ -75,6 +53,7 @@ class Submission:
     command: list[str]
     document: str | None = None
     next_steps: str = ""
+    reads_a_file: bool = False  # named by the last argument, in place of standard input
 
     def text(self) -> str:
         return self.document or shlex.join(self.command) + "\n"
@@ -85,41 +64,13 @@ class Submission:
             raise InputError(
                 f"`{program}` is not on PATH. Install it, or add --dry-run to print the job"
             )
-        document = self.document.encode() if self.document else None
-        if code := subprocess.run(self.command, input=document).returncode:
+        with tempfile.NamedTemporaryFile(prefix="durax-", suffix=".yaml") as file:
+            file.write((self.document or "").encode())
+            file.seek(0)
+            command = [*self.command, file.name] if self.reads_a_file else self.command
+            code = subprocess.run(command, stdin=file if self.document else None).returncode
+        if code:
             raise DuraxError(f"{program} exited with code {code}; its own message is above")
-
-
-def check_launch(config: Config, *, required: Sequence[str], unused: Sequence[str]) -> None:
-    """Refuse a job that would wait in the queue, only to stop at its first line.
-
-    `unused` are keys that address another scheduler, so that one config can serve several.
-    """
-    if missing := [key for key in required if not getattr(config, key)]:
-        raise InputError(f"this launch needs {', '.join(missing)}; base.yml explains each key")
-    for key, (pattern, form) in _FORMS.items():
-        if getattr(config, key) and not re.fullmatch(pattern, getattr(config, key), re.ASCII):
-            raise config.error(f"use {form}", key)
-    check_division(config)
-    if ignored := [key for key in unused if getattr(config, key)]:
-        logger.warning("These keys have no effect with this launcher: %s", ", ".join(ignored))
-
-
-def check_division(config: Config) -> None:
-    """Whether the mesh and each phase's batch divide among the machines to launch."""
-    machines, devices = machines_to_launch(config)
-    # Grace Blackwell nodes share NVLink, so only the job can tell how many make a slice.
-    if not devices or (machines > 1 and config.launch.launch_accelerator.lower().startswith("gb")):
-        return
-    across, within = network_sizes(config, machines, devices)
-    shape = {axis: a * b for axis, a, b in zip(MESH_AXES, across, within, strict=True)}
-    # Earlier weights bring the model's sizes, which aren't known here.
-    has_weights = config.load_parameters_path or config.load_full_state_path
-    for phase in read_phases(config):
-        with phase.blamed():
-            if not has_weights:
-                mesh_shape(phase.config, machines, devices)
-            microbatches(phase.config, shape)
 
 
 def job_name(run_name: str) -> str:
@@ -172,6 +123,19 @@ def quote(text: str) -> str:
         return "".join(f"\\x{byte:02x}" for byte in match[0].encode(errors="surrogateescape"))
 
     return "$'" + re.sub(r"[^\w @%+=:,./*?;|&<>^~#()\[\]{}-]", escape, text) + "'"
+
+
+def to_yaml(manifest: dict[str, Any]) -> str:
+    return yaml.dump(manifest, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+class _Dumper(yaml.SafeDumper):
+    def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
+        if "\n" in value:
+            style = "|"
+        elif tag.endswith(":str") and (value in ("y", "n") or value[:1].isdigit()):
+            style = "'"  # kubectl takes `y` for true and `1e3` for a number, though PyYAML doesn't
+        return super().represent_scalar(tag, value, style)
 
 
 def _as_typed(key: str, value: Any) -> str:

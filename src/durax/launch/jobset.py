@@ -4,21 +4,22 @@ import posixpath
 import shlex
 from typing import Any
 
-import yaml
-
 from durax.config import Config
 from durax.launch import gke
+from durax.launch.checks import check_launch
+from durax.launch.inputs import check_shared_storage
 from durax.launch.job import (
     FINAL_EXIT_CODES,
     LOG_ENDING,
     WAIT_FOR_CHILD,
     Submission,
-    check_launch,
     flags,
     job_name,
+    to_yaml,
     train_command,
 )
 from durax.launch.machines import Machine, TpuSlice
+from durax.launch.modules import unpacking_commands
 
 Manifest = dict[str, Any]
 
@@ -26,6 +27,15 @@ _JOB = "worker"
 _CONTAINER = "durax"
 _SECRET = "durax"
 _COORDINATOR_PORT = 6002
+
+# GKE mounts a bucket only in a pod that asks for the gcsfuse sidecar, which idles beside any other
+# volume. Its default limits are too low for checkpoints, and 0 lifts them.
+_GCSFUSE = {
+    "gke-gcsfuse/volumes": "true",
+    "gke-gcsfuse/cpu-limit": "0",
+    "gke-gcsfuse/memory-limit": "0",
+    "gke-gcsfuse/ephemeral-storage-limit": "0",
+}
 
 _SCRIPT = """\
 {command} &
@@ -56,9 +66,10 @@ _JOB_FAILURE_RULES = [
 
 
 def prepare(config: Config) -> Submission:
+    check_shared_storage(config, gke.volume(config)[1])
     check_launch(config, required=["launch_image", "launch_accelerator"], unused=gke.UNUSED_KEYS)
-    machine = gke.find_machine(config)
-    gke.check_storage(config)
+    gke.warn_if_alerts_stay_here(f"the Secret `{_SECRET}`")
+    machine, config = gke.find_machine(config), gke.waiting_for_capacity(config)
     name = job_name(config.run.run_name)
     manifest = _jobset(name, config, machine)
     kubectl = [
@@ -69,7 +80,7 @@ def prepare(config: Config) -> Submission:
     return Submission(
         # Unlike `apply`, this fails on a JobSet that exists, whether it runs or has ended.
         [*kubectl, "create", "-f", "-"],
-        yaml.dump(manifest, Dumper=_Dumper, sort_keys=False, allow_unicode=True),
+        to_yaml(manifest),
         next_steps=f"Follow it with: {shlex.join(kubectl)} logs -f -l {pods}\n"
         f"Stop it with: {shlex.join(kubectl)} delete jobset {name} --cascade=foreground",
     )
@@ -87,19 +98,24 @@ def _jobset(name: str, config: Config, machine: Machine) -> Manifest:
     metadata: Manifest = {"name": name}
     if launch.launch_namespace:
         metadata["namespace"] = launch.launch_namespace
+    if launch.launch_queue:
+        metadata["labels"] = {"kueue.x-k8s.io/queue-name": launch.launch_queue}
     hosts = machine.hosts if isinstance(machine, TpuSlice) else launch.launch_num_nodes
     if isinstance(machine, TpuSlice) and hosts > 1:
         # A slice is a node pool, and all of a Job's pods must land on the same one.
         metadata["annotations"] = {
             "alpha.jobset.sigs.k8s.io/exclusive-topology": "cloud.google.com/gke-nodepool"
         }
+    template: Manifest = {"spec": _pod(name, config, machine)}
+    if launch.launch_volume_claim:
+        template["metadata"] = {"annotations": _GCSFUSE}
     job = {
         "completionMode": "Indexed",
         "completions": hosts,
         "parallelism": hosts,
         "backoffLimit": 0,
         "podFailurePolicy": {"rules": _POD_FAILURE_RULES},
-        "template": {"spec": _pod(name, config, machine)},
+        "template": template,
     }
     return {
         "apiVersion": "jobset.x-k8s.io/v1alpha2",
@@ -143,7 +159,7 @@ def _pod(name: str, config: Config, machine: Machine) -> Manifest:
         on_node = {"path": posixpath.join(launch.launch_local_path, name)}
         volumes.append({"name": "local", "hostPath": on_node | {"type": "DirectoryOrCreate"}})
         mounts.append({"name": "local", "mountPath": local_folder})
-    command = "\n".join([*gke.unpacking_commands(config), train_command("durax", config)])
+    command = "\n".join([*unpacking_commands(config), train_command("durax", config)])
     script = _SCRIPT.format(command=command, wait_for_child=WAIT_FOR_CHILD, log_ending=LOG_ENDING)
     container = {
         "name": _CONTAINER,
@@ -187,12 +203,3 @@ def _rendezvous(name: str, nodes: int) -> list[Manifest]:
         {"name": "NNODES", "value": str(nodes)},
         {"name": "NODE_RANK", "valueFrom": {"fieldRef": {"fieldPath": rank}}},
     ]
-
-
-class _Dumper(yaml.SafeDumper):
-    def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
-        if "\n" in value:
-            style = "|"
-        elif tag.endswith(":str") and (value in ("y", "n") or value[:1].isdigit()):
-            style = "'"  # kubectl takes `y` for true and `1e3` for a number, though PyYAML doesn't
-        return super().represent_scalar(tag, value, style)

@@ -55,6 +55,7 @@ GPU_FAMILIES = {
     ),
     "b200": GpuFamily("NVIDIA B200", "nvidia-b200", (900e9, 50e9), (10, 0), (8,), "rdma"),
     "b300": GpuFamily("NVIDIA B300 SXM6 AC", "", (900e9, 100e9), (10, 3), ()),
+    "gb200": GpuFamily("NVIDIA GB200", "nvidia-gb200", (900e9, 50e9), (10, 0), (4,), "rdma"),
     "gb300": GpuFamily("NVIDIA GB300", "nvidia-gb300", (900e9, 100e9), (10, 3), (4,)),
 }
 _FLAT_SHAPES = ((1, 1), (2, 2), (2, 4), (4, 4), (4, 8), (8, 8), (8, 16), (16, 16))

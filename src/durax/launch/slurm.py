@@ -1,16 +1,22 @@
-"""Submitting to Slurm: a batch script with one task for each GPU, which requeues itself."""
+"""Submitting to Slurm: the directives, settings and container that go in front of slurm_job.sh."""
 
 import os
+import re
 import shlex
+import shutil
+import subprocess
 import sys
+from collections.abc import Iterable
+from pathlib import Path
 
 from durax.config import Config
+from durax.config.config import absolute
+from durax.launch.checks import check_launch, trainable_sizes
+from durax.launch.inputs import input_locations
 from durax.launch.job import (
     FINAL_EXIT_CODES,
     LOG_ENDING,
-    WAIT_FOR_CHILD,
     Submission,
-    check_launch,
     flags,
     job_name,
     quote,
@@ -24,48 +30,31 @@ _UNUSED_KEYS = (
     "launch_namespace",
     "launch_service_account",
     "launch_volume_claim",
+    "launch_queue",
+    "launch_spot",
 )
 
 _SCRIPT = """\
 #!/bin/bash
+# shellcheck disable=SC2054,SC2329
 {directives}
 
+train=({command})
+srun_options=({srun_options})
+folders=({folders}) # to make on each node
+sizes=({sizes}) # the numbers of nodes that can train
+tasks_per_node={tasks_per_node}
+outlives_nodes={outlives_nodes}
+max_restarts={max_restarts}
+tell_the_owner=({tell_the_owner})
+final_codes='{final_codes}'
 cd {folder} || exit 2
 
-requeue() {{
-  if ((${{SLURM_RESTART_COUNT:-0}} >= {max_restarts})); then
-    echo "durax: the job has used launch_max_restarts={max_restarts}" >&2
-  else
-    echo "durax: the job goes back into the queue" >&2
-    scontrol requeue "$SLURM_JOB_ID"
-  fi
-}}
-
-# This shell is signalled only when Slurm itself ends the job, and SIGKILL follows soon.
-# shellcheck disable=SC2329
-on_sigterm() {{
-  trap '' TERM
-  ended_by_slurm=true
-  if [[ $(squeue --noheader --states=all --jobs="$SLURM_JOB_ID" --format=%r) == TimeLimit ]]; then
-    echo "durax: the time limit came before the run had saved" >&2
-    requeue
-  else
-    echo "durax: Slurm has cancelled or requeued the job" >&2
-  fi
-}}
-ended_by_slurm=false
-trap on_sigterm TERM
-
-# Slurm signals every process of a task, so a wrapper that passed SIGTERM on would repeat it.
-srun --kill-on-bad-exit=0 --wait=0 --cpu-bind=none {command} &
-child=$!
-{wait_for_child}
+log_ending() {{
 {log_ending}
+}}
 
-case $status in 0 | {final}) exit "$status" ;; esac
-$ended_by_slurm || requeue
-exit "$status"
-"""
+{job}"""
 
 
 def prepare(config: Config) -> Submission:
@@ -73,11 +62,12 @@ def prepare(config: Config) -> Submission:
     if is_tpu_name(launch.launch_accelerator):
         problem = "give a node's GPUs and their count, such as h100-80gb-8, or nothing for CPUs"
         raise config.error(problem, "launch_accelerator")
-    if launch.launch_image:
-        problem = "a Slurm job runs this Python, and no image. Remove the setting"
-        raise config.error(problem, "launch_image")
-    check_launch(config, required=[], unused=_UNUSED_KEYS)
     nodes, gpus = machines_to_launch(config)
+    if launch.launch_min_nodes > nodes:
+        raise config.error("it is more than the job has", "launch_min_nodes", "launch_num_nodes")
+    resolved = check_launch(config, required=[], unused=_UNUSED_KEYS, shares_disks=True)
+    sizes = trainable_sizes(resolved, launch.launch_min_nodes or nodes)
+    outlives_nodes = bool(launch.launch_max_restarts and (launch.launch_spare_nodes or sizes[1:]))
     name = job_name(config.run.run_name)
     options = flags(
         {
@@ -85,7 +75,7 @@ def prepare(config: Config) -> Submission:
             "clusters": launch.launch_cluster,
             "partition": launch.launch_partition,
             "time": launch.launch_time_limit,
-            "nodes": nodes,
+            "nodes": nodes + launch.launch_spare_nodes,
             "ntasks-per-node": gpus or 1,
             "gpus-per-node": gpus or "",
             "mem": 0,
@@ -96,16 +86,79 @@ def prepare(config: Config) -> Submission:
         }
     )
     options += ["--exclusive", "--requeue" if launch.launch_max_restarts else "--no-requeue"]
+    options += ["--no-kill"] if outlives_nodes else []
+    # The nodes share this folder and this Python, so relative paths keep their meaning.
+    program, srun_options, folders = [sys.executable, "-m", "durax"], [], []
+    if launch.launch_image:
+        folders = _written_folders(resolved)
+        program, srun_options = _in_container(resolved, _mounts(resolved, folders), gpus > 0)
     script = _SCRIPT.format(
         directives="\n".join(f"#SBATCH {option}" for option in options),
-        # The nodes share this folder and this Python, so relative paths keep their meaning.
-        folder=quote(os.getcwd()),
-        command=train_command(f"{quote(sys.executable)} -m durax", config),
-        wait_for_child=WAIT_FOR_CHILD,
-        log_ending=LOG_ENDING,
-        final=" | ".join(map(str, FINAL_EXIT_CODES)),
+        command=train_command(_words(program), config),
+        srun_options=_words(srun_options),
+        folders=_words(folders),
+        sizes=_words(sizes),
+        tasks_per_node=gpus or 1,
+        outlives_nodes=str(outlives_nodes).lower(),
         max_restarts=launch.launch_max_restarts,
+        tell_the_owner=_words([sys.executable, "-m", "durax.launch.restarts", resolved.run_dir]),
+        final_codes="|".join(map(str, FINAL_EXIT_CODES)),
+        folder=quote(os.getcwd()),
+        log_ending=LOG_ENDING,
+        job=Path(__file__).with_name("slurm_job.sh").read_text().partition("\n")[2],
     )
     selection = shlex.join(flags({"clusters": launch.launch_cluster, "name": name}))
     next_steps = f"Its log is {name}-JOB.log. Stop it with: scancel {selection}"
     return Submission(["sbatch"], script, next_steps)
+
+
+def _in_container(config: Config, mounts: list[str], has_gpus: bool) -> tuple[list[str], list[str]]:
+    """The command that stands for `durax`, and the options of srun."""
+    image, here = config.launch.launch_image, os.getcwd()
+    is_file = image.endswith((".sif", ".sqsh"))
+    if is_file and config.launch.launch_check_storage and not os.path.exists(image):
+        raise config.error("there is no such file", "launch_image")
+    if image.endswith(".sif"):
+        options = [*(["--nv"] if has_gpus else []), f"--bind={','.join(mounts)}", f"--pwd={here}"]
+        return ["apptainer", "exec", *options, absolute(image), "durax"], []
+    if srun := shutil.which("srun"):
+        usage = subprocess.run([srun, "--help"], capture_output=True).stdout
+        if b"--container-image" not in usage:
+            problem = "this Slurm has no Pyxis. Give a file from `apptainer build durax.sif`"
+            raise config.error(problem, "launch_image")
+    # Enroot wants a `#` after the registry.
+    name = absolute(image) if is_file else re.sub(r"^([^/#]*[.:][^/#]*)/", r"\1#", image)
+    pyxis = {
+        "container-image": name,
+        "container-mounts": ",".join(f"{folder}:{folder}" for folder in mounts),
+        "container-workdir": here,
+    }
+    return ["durax"], [*flags(pyxis), "--container-mount-home"]
+
+
+def _written_folders(config: Config) -> list[str]:
+    """Unless they are mounted, what the run writes goes with its container."""
+    folders = [config.run.base_output_directory, os.path.dirname(config.run.metrics_file)]
+    folders += [config.data_cache_dir, config.jax_cache_dir, config.local_checkpoint_directory]
+    folders.append(os.environ.get("HF_HOME", ""))
+    return [absolute(folder) for folder in folders if folder and "://" not in folder]
+
+
+def _mounts(config: Config, written: list[str]) -> list[str]:
+    """Each folder has the same path inside the container."""
+    folders = {os.getcwd(), *written}
+    for location in (each for found in input_locations(config).values() for each in found):
+        fixed = re.split(r"[*?\[]", location)[0]
+        folder = fixed if os.path.isdir(fixed) else os.path.dirname(fixed)
+        if "://" not in location and (os.path.isdir(folder) or not config.launch_check_storage):
+            folders.add(folder.rstrip("/"))
+    for folder in folders:
+        if re.search("[,:]", folder):
+            raise config.error(
+                f"a container can't mount {folder}, for its `,` or `:`", "launch_image"
+            )
+    return sorted(filter(None, folders))
+
+
+def _words(words: Iterable[object]) -> str:
+    return " ".join(quote(str(word)) for word in words)

@@ -4,10 +4,15 @@ import shlex
 
 from durax.config import Config
 from durax.launch import gke
-from durax.launch.job import Submission, check_launch, flags, job_name, quote, train_arguments
+from durax.launch.checks import check_launch
+from durax.launch.inputs import check_shared_storage
+from durax.launch.job import Submission, flags, job_name, quote, train_arguments
 from durax.launch.machines import GpuNode, Machine
+from durax.launch.modules import unpacking_commands
 
 UNKNOWN_TO_XPK = ("v5litepod-1", "v5litepod-4", "gb300-4")
+_QUEUE = "multislice-queue"
+_SECRETS_FILE = "durax.env"
 
 # Google's values for A3 High machines. The bindings keep each network card near its CPUs.
 _TCPX = {
@@ -53,6 +58,7 @@ _GPUDIRECT_SET_UP = {
 
 
 def prepare(config: Config) -> Submission:
+    check_shared_storage(config, gke.volume(config)[1])
     check_launch(
         config,
         required=["launch_cluster", "launch_image", "launch_accelerator"],
@@ -62,7 +68,11 @@ def prepare(config: Config) -> Submission:
     if machine.name in UNKNOWN_TO_XPK:
         problem = "XPK doesn't offer these machines. Use `durax launch jobset`"
         raise config.error(problem, "launch_accelerator")
-    gke.check_storage(config)
+    if config.launch.launch_queue not in ("", _QUEUE):
+        problem = f"XPK has one queue in a namespace, {_QUEUE}. Use `durax launch jobset`"
+        raise config.error(problem, "launch_queue")
+    gke.warn_if_alerts_stay_here(f"{_SECRETS_FILE} in launch_volume_claim")
+    config = gke.waiting_for_capacity(config)
     launch = config.launch
     name = job_name(config.run.run_name)
     cluster = flags(
@@ -101,9 +111,13 @@ def _command(config: Config, machine: Machine) -> str:
     network = []
     if isinstance(machine, GpuNode) and config.launch.launch_num_nodes > 1:
         network = _GPUDIRECT_SET_UP.get(machine.family.gpudirect, [])
+    secrets = []
+    if mount := gke.volume(config)[1]:  # XPK can't refer to a Secret
+        file = f"{mount}/{_SECRETS_FILE}"
+        secrets = [f"if [ -f {file} ]; then set -a; . {file}; set +a; fi"]
     # XPK signals only the subshell that it starts, so Durax has to take that one's place.
     train = " ".join(["exec durax train", *train_arguments(config)])
-    return "; ".join([*network, *gke.unpacking_commands(config), train])
+    return "; ".join([*network, *secrets, *unpacking_commands(config), train])
 
 
 def _ramdisk(config: Config, machine: Machine) -> str:

@@ -2,6 +2,7 @@
 
 DURAX_RECOVERY holds JSON: the `cause`, the `nodes` that train now, `since` when the job has stood
 still (Unix seconds) and, if it may have shrunk, its `full_nodes`. Other fields go into the event.
+A first start that is short of nodes has no cause, and no event.
 """
 
 import json
@@ -33,7 +34,7 @@ class RecoveryEvent(Callback):
         self._recovery = recovery
 
     def on_step_end(self, trainer: Any, status: Status) -> None:
-        if self._recovery:
+        if "cause" in self._recovery:
             fields, self._recovery = self._recovery, {}
             seconds = max(0.0, time.time() - fields.pop("since"))  # by two hosts' clocks
             trainer.events.emit("recovery", status.step, seconds=seconds, **fields)

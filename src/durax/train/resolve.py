@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from durax.checkpoint.folder import CheckpointFolder
 from durax.checkpoint.manifest import DamageError, Manifest
-from durax.checkpoint.reading import SavedCheckpoint, open_checkpoint
+from durax.checkpoint.reading import SavedCheckpoint, is_durax_checkpoint, open_checkpoint
 from durax.config import Config, stored
 from durax.config.config import absolute
 from durax.config.division import BATCH_KEYS, stored_batch_devices
@@ -85,14 +85,16 @@ def open_start(config: Config) -> "Source":
     weights_path, state_path = config.load_parameters_path, config.load_full_state_path
     if not (weights_path or state_path):
         return None
-    # These load the model's code, which takes seconds.
-    from durax.convert.maxtext import MaxTextCheckpoint, find_store
-    from durax.convert.sources import open_weights
-
+    # These imports load JAX and the model's code, which takes seconds.
     if weights_path:
+        from durax.convert.sources import open_weights
+
         return open_weights(weights_path, config)
-    if store := find_store(absolute(state_path)):
-        return MaxTextCheckpoint(store, config)
+    if not is_durax_checkpoint(state_path):
+        from durax.convert.maxtext import MaxTextCheckpoint, find_store
+
+        if store := find_store(absolute(state_path)):
+            return MaxTextCheckpoint(store, config)
     checkpoint = open_checkpoint(state_path)
     if "average" in checkpoint.info.reasons:
         problem = "an average holds only weights. Use load_parameters_path"

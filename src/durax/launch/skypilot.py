@@ -1,0 +1,146 @@
+"""Submitting a managed SkyPilot job, which rents the machines and replaces those that it loses."""
+
+import os
+import re
+from typing import Any
+
+from durax.config import Config
+from durax.config.files import BUNDLED
+from durax.errors import RetryableError
+from durax.launch.checks import check_launch
+from durax.launch.inputs import check_shared_storage
+from durax.launch.job import (
+    FINAL_EXIT_CODES,
+    LOG_ENDING,
+    Submission,
+    job_name,
+    quote,
+    to_yaml,
+    train_command,
+)
+from durax.launch.machines import TpuSlice, is_tpu_name, machine_named, machines_to_launch
+from durax.launch.modules import unpacking_commands
+
+_UNUSED_KEYS = (
+    "launch_project",
+    "launch_zone",
+    "launch_namespace",
+    "launch_service_account",
+    "launch_volume_claim",
+    "launch_partition",
+    "launch_time_limit",
+    "launch_min_nodes",
+    "launch_spare_nodes",
+)
+# SkyPilot's names for GPUs, where they aren't ours.
+_GPU_NAMES = {
+    "a100-40gb": "A100",
+    "h100-80gb": "H100",
+    "h100-mega-80gb": "H100-MEGA",
+    "h200-141gb": "H200",
+}
+_TPU_RUNTIMES = {
+    "v4": "tpu-ubuntu2204-base",
+    "v5e": "v2-alpha-tpuv5-lite",
+    "v5p": "v2-alpha-tpuv5",
+    "v6e": "v2-alpha-tpuv6e",
+}
+# As for the image, so that no run, data or credential in the checkout is uploaded.
+_SOURCES = ("README.md", "base.yml", "configs", "pyproject.toml", "requirements", "setup.sh", "src")
+_SETUP = """\
+set -e
+uv python install 3.12
+PYTHON=$(uv python find 3.12) bash ~/durax/setup.sh DEVICE={device}
+"""
+_RENDEZVOUS = """\
+export NNODES=$SKYPILOT_NUM_NODES NODE_RANK=$SKYPILOT_NODE_RANK
+JAX_COORDINATOR_ADDRESS=$(head -n 1 <<<"$SKYPILOT_NODE_IPS")
+export JAX_COORDINATOR_ADDRESS"""
+# SkyPilot reports 137 for the nodes that it stops after another has failed, for whatever reason.
+# So a restart is asked for by one code, which stands for all the retryable ones. SkyPilot sets
+# no limit to those restarts, so the first node counts them.
+_RUN = """\
+{preparation}
+if ((SKYPILOT_NODE_RANK == 0)); then
+  {folder}/python -m durax.launch.restarts {run_dir} {max_restarts} "$SKYPILOT_TASK_ID" || exit 1
+fi
+{command}
+status=$?
+{log_ending}
+case $status in 0 | {final}) exit "$status" ;; *) exit 42 ;; esac
+"""
+
+
+def prepare(config: Config) -> Submission:
+    launch = config.launch
+    check_shared_storage(config)
+    resolved = check_launch(config, required=["launch_accelerator"], unused=_UNUSED_KEYS)
+    name, secrets = job_name(config.run.run_name), _secrets(resolved)
+    task: dict[str, Any] = {
+        "name": name,
+        "num_nodes": launch.launch_num_nodes,
+        "resources": _resources(config),
+        "secrets": dict.fromkeys(secrets),  # `--secret NAME` fills each from the environment
+    }
+    if launch.launch_queue:
+        task["config"] = {"kubernetes": {"kueue": {"local_queue_name": launch.launch_queue}}}
+    is_tpu = is_tpu_name(launch.launch_accelerator)
+    if not launch.launch_image:
+        if not (BUNDLED / "setup.sh").exists():
+            raise config.error("name an image, or launch from a clone of Durax", "launch_image")
+        task["file_mounts"] = {f"~/durax/{source}": str(BUNDLED / source) for source in _SOURCES}
+        task["setup"] = _SETUP.format(device="tpu" if is_tpu else "gpu")
+    # SkyPilot puts a Python of its own first on the PATH.
+    folder = "/durax/.venv/bin" if launch.launch_image else "~/durax/.venv/bin"
+    task["run"] = _RUN.format(
+        # The hosts of a TPU slice find each other.
+        preparation="\n".join([*([] if is_tpu else [_RENDEZVOUS]), *unpacking_commands(config)]),
+        folder=folder,
+        run_dir=quote(config.run_dir),
+        max_restarts=launch.launch_max_restarts,
+        command=train_command(f"{folder}/durax", config),
+        log_ending=LOG_ENDING,
+        final=" | ".join(map(str, FINAL_EXIT_CODES)),
+    )
+    return Submission(
+        ["sky", "jobs", "launch", "--yes", "--detach-run", *(f"--secret={n}" for n in secrets)],
+        to_yaml(task),
+        next_steps=f"Follow it with: sky jobs logs --name {name}\n"
+        f"Stop it with: sky jobs cancel --name {name}",
+        reads_a_file=True,
+    )
+
+
+def _resources(config: Config) -> dict[str, Any]:
+    launch = config.launch
+    resources: dict[str, Any] = {"infra": launch.launch_cluster} if launch.launch_cluster else {}
+    if is_tpu_name(launch.launch_accelerator):
+        tpus = machine_named(config, "launch_accelerator")
+        assert isinstance(tpus, TpuSlice)
+        if tpus.generation not in _TPU_RUNTIMES or "x" in tpus.name or launch.launch_num_slices > 1:
+            problem = "SkyPilot rents one slice of v4 to v6e, in its usual layout. Use GKE"
+            raise config.error(problem, "launch_accelerator", "launch_num_slices")
+        resources["accelerators"] = f"tpu-{tpus.name}"
+        resources["accelerator_args"] = {"runtime_version": _TPU_RUNTIMES[tpus.generation]}
+    else:
+        kind = launch.launch_accelerator.lower().rpartition("-")[0]
+        count = machines_to_launch(config)[1]
+        resources["accelerators"] = f"{_GPU_NAMES.get(kind, kind.upper())}:{count}"
+    if launch.launch_image:
+        resources["image_id"] = f"docker:{launch.launch_image}"
+    recovery = {"max_restarts_on_errors": 0, "recover_on_exit_codes": [RetryableError.exit_code]}
+    return resources | {"use_spot": launch.launch_spot, "job_recovery": recovery}
+
+
+def _secrets(config: Config) -> list[str]:
+    """The variables set here that this run can use."""
+    names = ["DURAX_ALERTS", "HF_TOKEN", *re.findall(r"\$\{?(\w+)", config.registry_uri)]
+    settings = str(config.values())
+    if "s3://" in settings:
+        names += ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_REGION"]
+        names += ["AWS_DEFAULT_REGION", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"]
+    if config.run.enable_wandb:
+        names += ["WANDB_API_KEY", "WANDB_BASE_URL", "WANDB_ENTITY", "WANDB_PROJECT"]
+    if registry := config.model_registry.registry:
+        names += [name for name in os.environ if name.startswith(f"{registry.upper()}_")]
+    return sorted({name for name in names if os.environ.get(name)})

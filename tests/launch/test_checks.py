@@ -1,0 +1,128 @@
+"""A launch refuses what `train` would, before the job waits in a queue."""
+
+import shutil
+import subprocess
+import sys
+
+import jax
+import pytest
+
+from durax import Trainer, storage
+from tests.gcs import emulator, gcs_bucket  # noqa: F401
+from tests.helpers import TINY, tiny_config
+from tests.launch.support import CLUSTER, launch
+
+LAUNCHERS = ("xpk", "jobset", "slurm", "skypilot")
+GPUS = {"launch_accelerator": "h100-80gb-8", "launch_num_nodes": 4}
+
+
+@pytest.fixture
+def refusal(capsys, tmp_path, monkeypatch):
+    """The message with which a dry run ends, or nothing if `code` is 0."""
+    monkeypatch.chdir(tmp_path)
+
+    def refusal(launcher, code=2, **settings):
+        cluster = {} if launcher == "slurm" else CLUSTER
+        job = launch(launcher, "--dry-run", code=code, **cluster | GPUS | settings)
+        assert bool(job) == (code == 0)
+        return capsys.readouterr().err
+
+    return refusal
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """A run of one step, with 8 rows on one device and two key-value heads."""
+    folder = tmp_path_factory.mktemp("runs")
+    with Trainer(tiny_config(folder), devices=jax.devices()[:1]) as trainer:
+        trainer.fit(1)
+    return folder
+
+
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"global_batch_size": 100}, "100 rows doesn't divide among 32"),
+        ({"ici_fsdp_parallelism": 3}, "the run's 8 devices"),
+        ({"train_files": "ftp://lab/web"}, "ftp://lab/web is neither a local path nor"),
+        ({"load_parameters_path": "az://lab/weights"}, "az://lab/weights is neither"),
+        ({"train_files": "a,0.5;b"}, "give every source a weight"),
+    ],
+)
+def test_every_launcher_refuses_it(launcher, settings, message, refusal):
+    assert message in refusal(launcher, **settings)
+
+
+def test_cpu_nodes_divide_a_batch_too(refusal, monkeypatch):
+    monkeypatch.delenv("JAX_NUM_CPU_DEVICES")
+    assert "among 4" in refusal("slurm", launch_accelerator="", global_batch_size=6)
+    refusal("slurm", code=0, launch_accelerator="", global_batch_size=8, dcn_data_parallelism=2)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"train_files": "web;wbe/*.txt"}, "train_files: no data file matches"),
+        ({"phases": [{"name": "end", "steps": 1, "train_files": "nowhere"}]}, "no data file"),
+        ({"eval_files": "held-out.txt"}, "eval_files: no data file matches"),
+        ({"train_files": "other"}, "has no format that Durax reads"),
+        ({"eval_tasks": ["arc.jsonl"]}, "no JSON Lines or Parquet file matches"),
+        ({"tokenizer_path": "./tokenizer"}, "doesn't exist"),
+        ({"load_parameters_path": "weights"}, "there is nothing there"),
+        ({"load_full_state_path": "trunk"}, "there is nothing there"),
+    ],
+)
+def test_slurm_shares_this_disk_so_missing_input_is_refused(settings, message, refusal, tmp_path):
+    for file in ("web/a.txt", "other/a.docx"):
+        (tmp_path / file).parent.mkdir()
+        (tmp_path / file).write_text("text")
+    refusal("slurm", code=0, train_files="web;builtin:code", tokenizer_path="org/model")
+    printed = refusal("slurm", **{"train_files": "web"} | settings)
+    assert message in printed and "launch_check_storage=false" in printed
+    refusal("slurm", code=0, **{"train_files": "web"} | settings, launch_check_storage=False)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["other", "web"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["resume", "branch"])
+def test_the_settings_that_a_run_keeps_count(way, trained, refusal, durax_says):
+    start = {"base_output_directory": str(trained)}
+    if way == "branch":
+        start = {"load_full_state_path": f"{trained}/default"}
+    # A new run can't spread 8 rows over 32 devices, but this one keeps its batch.
+    assert "among 32" in refusal("slurm", **TINY)
+    refusal("slurm", code=0, **TINY | start)
+    # The default model has four key-value heads, and this one two.
+    refusal("slurm", code=0, ici_tensor_parallelism=4)
+    assert "2 doesn't divide into 4" in refusal("slurm", ici_tensor_parallelism=4, **start)
+    assert "has opt_type=adamw" in refusal("slurm", opt_type="sgd", **start)
+
+    if way == "resume":  # from a copy of the run, by its own config.yml
+        shutil.copytree(trained / "default", "copy")
+        assert " run_name=copy " in durax_says("launch", "slurm", "copy/config.yml", "--dry-run")
+
+    arguments = ["launch", "slurm", "--dry-run", *(f"{k}={v}" for k, v in start.items())]
+    command = [sys.executable, "-X", "importtime", "-m", "durax", *arguments]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+    assert "durax.train.resolve" in imported and "jax" not in imported
+
+
+@pytest.mark.slow
+def test_a_bucket_is_checked_for_any_launcher(gcs_bucket, trained, refusal, caplog):  # noqa: F811
+    storage.copy(trained, f"{gcs_bucket}/runs")
+    storage.write_atomically(f"{gcs_bucket}/web/a.txt", b"text")
+    seen = {"base_output_directory": f"{gcs_bucket}/runs", "launch_check_storage": True}
+    seen["run_name"] = "default"
+    assert "2 doesn't divide into 4" in refusal("jobset", **seen, ici_tensor_parallelism=4)
+    seen["run_name"] = "new"
+    assert "no data file matches" in refusal("xpk", **seen, train_files=f"{gcs_bucket}/wbe")
+    assert "there is no bucket" in refusal("xpk", **seen, train_files=f"{gcs_bucket}-typo/web")
+    # The second folder may be in the image.
+    refusal("skypilot", code=0, **seen, train_files=f"{gcs_bucket}/web;/in/the/image")
+
+    emulator().fault = lambda request: "refuse"
+    with caplog.at_level("INFO"):
+        refusal("jobset", code=0, **seen, train_files=f"{gcs_bucket}/wbe")
+    assert f"Nothing in {gcs_bucket} is checked" in caplog.text
