@@ -11,6 +11,7 @@ import durax
 from durax.data.held_out import load_evaluation_data, share_out
 from durax.errors import InputError
 from durax.eval.evaluator import load_evaluator
+from durax.eval.scoring import GaveUp
 from tests.eval.support import new_model, plain_score, plain_scorer, write_lines
 from tests.helpers import ROOT, read_lines, run_job, tiny_arguments, tiny_config
 from tests.trainers import saved_steps, tiny_trainer
@@ -47,7 +48,7 @@ def evaluate(files, weights, tmp_path):
     def evaluate(**overrides):
         evaluator = load_evaluator(tiny_config(tmp_path, **files | overrides), weights[0])
         metrics = evaluator.run(weights[1])
-        assert evaluator.metric_names == list(metrics)
+        assert {n for part in evaluator.parts for n in evaluator.metric_names(part)} == {*metrics}
         return metrics
 
     return evaluate
@@ -130,7 +131,9 @@ def test_tasks_share_one_program_with_the_loss(evaluate, weights, tmp_path, monk
 def test_giving_up_gives_no_metrics_at_all(files, weights, tmp_path):
     config = tiny_config(tmp_path, **files, eval_files="books.jsonl", eval_tasks="sums.jsonl")
     answers = iter([False, True])  # during the tasks, after the one batch of books
-    assert load_evaluator(config, weights[0]).run(weights[1], lambda: next(answers)) == {}
+    evaluator = load_evaluator(config, weights[0])
+    with pytest.raises(GaveUp):
+        evaluator.score(weights[1], evaluator.parts, lambda: next(answers))
 
 
 def test_nothing_to_evaluate_and_names_that_collide(files, weights, tmp_path):

@@ -4,7 +4,7 @@ import functools
 import logging
 import math
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -20,7 +20,7 @@ from durax.convert.selection import matching_tokenizer, select_weights, unsharde
 from durax.convert.sources import Weights, run_dir_of
 from durax.data.held_out import HeldOut, load_evaluation_data
 from durax.errors import ConfigError
-from durax.eval.scoring import GaveUp, Scorer
+from durax.eval.scoring import Scorer
 from durax.eval.tasks import Task, read_prompted_tasks
 from durax.logging import read_events
 from durax.model import Params
@@ -30,6 +30,8 @@ from durax.parallel.mesh import create_mesh
 from durax.parallel.runtime import start_runtime
 
 logger = logging.getLogger(__name__)
+
+HELD_OUT = ""  # among the parts of an evaluation, of which the others are its tasks
 
 
 class Evaluator:
@@ -68,25 +70,44 @@ class Evaluator:
             scored.append(self.scorer.context_length)  # it decides how much of an item is read
         return f"{zlib.crc32(repr(scored).encode()):08x}"
 
-    @property
-    def metric_names(self) -> list[str]:
-        """What `run` will give, known before anything is compiled."""
-        ones = np.ones(len(self._held_out.domains) if self._held_out else 0)
-        names = list(_loss_metrics(self._held_out, ones, ones)) if self._held_out else []
-        count = self._requests.requests
-        return [*names, *self._task_metrics(np.zeros(count), np.zeros(count, bool))]
+    @functools.cached_property
+    def parts(self) -> dict[str, str]:
+        """What can be scored by itself, by name, each with a digest of its data."""
+        data: dict[str, Any] = {task.name: task.items for task in self._tasks}
+        if self._held_out:
+            data[HELD_OUT] = [(domain.name, domain.digest) for domain in self._held_out.domains]
+        return {name: f"{zlib.crc32(repr(own).encode()):08x}" for name, own in data.items()}
 
-    def run(self, params: Params, give_up: Callable[[], bool] = lambda: False) -> dict[str, float]:
-        """The `eval/...` metrics, or none if `give_up`, which is asked once a batch, says so."""
-        metrics: dict[str, float] = {}
-        try:
-            if self._held_out:
-                metrics |= self._losses(self._held_out, params, give_up)
-            if self._tasks:
-                metrics |= self._task_metrics(*self.scorer.answer(params, self._requests, give_up))
-        except GaveUp:
-            return {}
-        return metrics
+    def metric_names(self, part: str) -> list[str]:
+        """What the part will give, known before anything is compiled."""
+        if self._held_out and part == HELD_OUT:
+            ones = np.ones(len(self._held_out.domains))
+            return list(_loss_metrics(self._held_out, ones, ones))
+        [task] = [task for task in self._tasks if task.name == part]
+        return list(task.metrics(np.zeros(len(task.requests)), np.zeros(len(task.requests), bool)))
+
+    def run(self, params: Params) -> dict[str, float]:
+        """All the `eval/...` metrics."""
+        parts = self.score(params, self.parts).values()
+        return {name: value for metrics in parts for name, value in metrics.items()}
+
+    def score(
+        self, params: Params, parts: Collection[str], give_up: Callable[[], bool] = lambda: False
+    ) -> dict[str, dict[str, float]]:
+        """Their metrics. Raises GaveUp if `give_up`, which is asked once a batch, says so."""
+        scores = {}
+        if self._held_out and HELD_OUT in parts:
+            scores[HELD_OUT] = self._losses(self._held_out, params, give_up)
+        tasks, requests = [task for task in self._tasks if task.name in parts], self._requests
+        if len(tasks) < len(self._tasks):
+            longest = max(group.length for group in requests.groups)  # which is compiled already
+            requests = self.scorer.pack([each for task in tasks for each in task.requests], longest)
+        totals, is_greedy = self.scorer.answer(params, requests, give_up)
+        start = 0
+        for task in tasks:
+            own = slice(start, start + len(task.requests))
+            scores[task.name], start = task.metrics(totals[own], is_greedy[own]), own.stop
+        return scores
 
     def _losses(
         self, held_out: HeldOut, params: Params, give_up: Callable[[], bool]
@@ -99,15 +120,6 @@ class Evaluator:
             np.add.at(losses, domains, -scores.log_probability.sum(axis=1, dtype=float))
             np.add.at(targets, domains, scores.counts.sum(axis=1))
         return _loss_metrics(held_out, losses[:-1], targets[:-1])
-
-    def _task_metrics(self, totals: np.ndarray, is_greedy: np.ndarray) -> dict[str, float]:
-        metrics: dict[str, float] = {}
-        start = 0
-        for task in self._tasks:
-            own = slice(start, start + len(task.requests))
-            metrics |= task.metrics(totals[own], is_greedy[own])
-            start = own.stop
-        return metrics
 
 
 def _loss_metrics(held_out: HeldOut, losses: np.ndarray, targets: np.ndarray) -> dict[str, float]:

@@ -140,14 +140,14 @@ class Scorer:
             problem = f"a choice in {task} has {longest} tokens, more than the model reads at once"
             raise self._config.error(problem, "max_target_length", "max_position_embeddings")
 
-    def pack(self, requests: Sequence[Request]) -> PackedRequests:
-        """Into rows of the run's length. Those that need more go into longer rows."""
+    def pack(self, requests: Sequence[Request], longer: int = 0) -> PackedRequests:
+        """Into rows of the run's length. Those that need more go into rows of at least `longer`."""
         largest = max((int(ids.max(initial=0)) for each in requests for ids in each), default=0)
         if largest >= self._config.model.vocab_size:
             problem = f"the text to score has the id {largest}, which the model lacks"
             raise self._config.error(problem, "tokenizer_path", "vocab_size")
         windows = list(split_into_windows(requests, self.context_length))
-        usual = longer = self.shape.length
+        usual, longer = self.shape.length, longer or self.shape.length
         # Doubling keeps the length a multiple of all that the kernels and the mesh ask for.
         while any(window.size > longer for window in windows):
             longer *= 2

@@ -9,11 +9,10 @@ from durax.config import Config
 from durax.config.division import rows_per_step
 from durax.config.phases import read_phases
 from durax.data.datasets import load_data_of_phases
-from durax.data.order.timeline import skips_of
 from durax.data.workers import Engine, run_locally
 from durax.train.phase_setup import with_vocabulary
 from durax.train.resolve import begin, newest_manifest, resume
-from durax.train.resume import RunProgress
+from durax.train.resume import RunProgress, trunk_progress
 from durax.train.schedule import RunSchedule, Span
 
 
@@ -40,8 +39,8 @@ class DryRun(NamedTuple):
             Span(phase, data, rows_per_step(phase.config, devices))
             for phase, data in zip(phases, datasets, strict=True)
         ]
-        skips = skips_of(read_rewinds(self.config.run_dir))
-        return RunSchedule.plan(spans, skips, self.step, self.progress, self.saved_config)
+        rewinds = read_rewinds(self.config.run_dir)
+        return RunSchedule.plan(spans, rewinds, self.step, self.progress, self.saved_config)
 
 
 def dry_run(config: Config) -> DryRun:
@@ -53,5 +52,5 @@ def dry_run(config: Config) -> DryRun:
     if not config.checkpoint.load_full_state_path:
         return DryRun(config)
     if isinstance(start, SavedCheckpoint):
-        return DryRun(config, start.info.step, start.progress)
+        return DryRun(config, start.info.step, trunk_progress(start))
     return DryRun(config, getattr(start, "step", 0))  # MaxText's state has no place in the data

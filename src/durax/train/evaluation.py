@@ -3,7 +3,7 @@
 import inspect
 import logging
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from durax import plugins
@@ -34,14 +34,15 @@ class UserEvaluators:
         self._failed: set[str] = set()
         self._is_running = False
 
-    def __bool__(self) -> bool:
-        return bool(self._functions)
+    @property
+    def names(self) -> list[str]:
+        return list(self._functions)
 
-    def run(self) -> dict[str, float]:
+    def run(self, names: Iterable[str]) -> dict[str, float]:
         """The same scores in every process: for each evaluator, those of the first that has any."""
         scores: dict[str, float] = {}
-        for name, function in self._functions.items():
-            found = [each for each in self._outcomes(name, function) if isinstance(each, dict)]
+        for name in names:
+            found = [each for each in self._outcomes(name) if isinstance(each, dict)]
             if not found:
                 self._failed.add(name)
                 continue
@@ -58,12 +59,13 @@ class UserEvaluators:
     def has_failed(self, metric: str) -> bool:
         return any(metric.startswith(f"eval/{name}/") for name in self._failed)
 
-    def _outcomes(self, name: str, function: EvaluatorFunction) -> list[Any]:
+    def _outcomes(self, name: str) -> list[Any]:
         """For each process, its scores, or else a word for what became of the evaluator."""
         outcome: Any = "failed"
         self._is_running = True
         try:
-            outcome = {key: float(value) for key, value in function(self._trainer).items()}
+            scores = self._functions[name](self._trainer)
+            outcome = {key: float(value) for key, value in scores.items()}
         except _EndedElsewhere as ended:
             return ended.outcomes
         except Exception as error:
@@ -93,18 +95,39 @@ def _from_config(config: Config) -> dict[str, EvaluatorFunction]:
 
 
 def score_weights(
-    state: RunState, evaluators: UserEvaluators, give_up: Callable[[], bool] = lambda: False
-) -> dict[str, float] | None:
-    """Every `eval/...` metric; None if `give_up`, which is asked once a batch, says so."""
+    state: RunState,
+    evaluators: UserEvaluators,
+    give_up: Callable[[], bool] = lambda: False,
+    is_wanted: Callable[[str], bool] = lambda name: True,
+) -> dict[str, float]:
+    """The `eval/...` metrics. Raises GaveUp if `give_up`, which is asked once a batch, says so."""
     scores: dict[str, float] = {}
     if evaluator := state.setup.evaluator:
-        for part, prefix in ("params", "eval/"), ("ema", "eval/ema/"):
-            if part in state.arrays:
-                if not (own := evaluator.run(state.arrays[part], give_up)):
-                    return None
-                scores |= {name.replace("eval/", prefix, 1): value for name, value in own.items()}
+        parts = list(filter(is_wanted, evaluator.parts))
+        for tree, prefix in ("params", "eval/"), ("ema", "eval/ema/"):
+            if tree in state.arrays:
+                for own in evaluator.score(state.arrays[tree], parts, give_up).values():
+                    scores |= {name.replace("eval/", prefix, 1): own[name] for name in own}
     # Hosts may add up in another order, and all have to decide alike.
-    return hosts.from_leader("evaluation", scores) | evaluators.run()
+    scores = hosts.from_leader("evaluation", scores)
+    return scores | evaluators.run(filter(is_wanted, evaluators.names))
+
+
+def score_what_is_due(
+    state: RunState, evaluators: UserEvaluators, give_up: Callable[[], bool]
+) -> dict[str, float]:
+    """By each one's interval. If those scores end the run, its last weights get the rest too."""
+    scores = score_weights(state, evaluators, give_up, state.is_due)
+    if state.early_stopping_after(scores).reason_to_stop(state.config.evaluation):
+        scores |= score_weights(state, evaluators, give_up, lambda name: not state.is_due(name))
+    return scores
+
+
+def check_intervals(config: Config, scored: Sequence[str]) -> None:
+    is_given = config.is_chosen("eval_intervals") and config.evaluation.eval_interval > 0
+    if is_given and config.evaluation.own_intervals.keys() - scored:
+        problem = f"name a task or an evaluator, of [{', '.join(filter(None, scored))}]"
+        raise config.error(problem, "eval_intervals")
 
 
 def missing_monitored_metric(

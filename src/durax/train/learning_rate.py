@@ -108,7 +108,7 @@ def plan_rates(
 
 def _first_curve(phase: Phase, end: int, saved: SavedSchedule) -> RateCurve:
     curve = RateCurve(phase.config.optimizer, 0, max(1, end))
-    if phase.name or end <= saved.step or _leads_to_last_rate(curve, saved):
+    if end <= saved.step or _leads_to_last_rate(curve, saved):
         return curve
     return _curve_from_last_rate(phase, end, saved)
 
@@ -178,7 +178,8 @@ def _check_appended(
     phases: Sequence[Phase], starts: Sequence[int], curve: RateCurve, saved: SavedSchedule
 ) -> None:
     for phase, start in zip(phases, starts, strict=True):
-        if phase.name and curve.end <= saved.step <= start:
+        is_branch = phase.config.load_full_state_path  # which keeps the last rate
+        if phase.name and not is_branch and curve.end <= saved.step <= start:
             raise ConfigError(
                 f"phase `{phase.name}` begins after the schedule's last step, so it has to set "
                 "its own. Give it a learning_rate, or a learning_rate_final_fraction."
@@ -196,6 +197,6 @@ def _check_that_it_learns(phase: Phase, curve: RateCurve, end: int) -> None:
         with phase.blamed():
             raise phase.config.error(
                 f"the schedule has fallen to 0 before step {end}, so the last steps would learn "
-                "nothing. To train on, give them a phase with a learning_rate in `phases`",
+                "nothing. To train on, give them a learning_rate, in a branch or in `phases`",
                 *keys,
             )

@@ -6,11 +6,17 @@ import time
 
 from durax.data.batch import Batch
 from durax.errors import DuraxError
+from durax.eval.scoring import GaveUp
 from durax.parallel import hosts, signals
 from durax.parallel.watchdog import Watchdog
 from durax.train.callbacks import CallbackList
 from durax.train.divergence import Diverged
-from durax.train.evaluation import UserEvaluators, missing_monitored_metric, score_weights
+from durax.train.evaluation import (
+    UserEvaluators,
+    missing_monitored_metric,
+    score_weights,
+    score_what_is_due,
+)
 from durax.train.metrics import RunningStep
 from durax.train.prefetch import Prefetcher
 from durax.train.rollback import roll_back
@@ -203,7 +209,11 @@ class Loop:
     # ---- Evaluate
 
     def can_evaluate(self) -> bool:
-        return bool(self._state.setup.evaluator or self._evaluators)
+        return bool(self._scored_names())
+
+    def _scored_names(self) -> list[str]:
+        evaluator = self._state.setup.evaluator
+        return [*(evaluator.parts if evaluator else ()), *self._evaluators.names]
 
     def _has_evaluations(self) -> bool:
         return self.can_evaluate() and self._state.config.evaluation.eval_interval > 0
@@ -216,32 +226,34 @@ class Loop:
         state = self._state
         if state.progress.evaluated_step >= state.step:
             return False
-        is_due = state.is_scheduled_for_evaluation() or state.step >= self._last_step
+        is_due = any(map(state.is_due, self._scored_names())) or state.step >= self._last_step
         return is_due and self._has_evaluations()
 
     def _evaluate(self) -> None:
         state, callbacks = self._state, self._callbacks
         self._log_all()  # the next step would take these weights
-        self.flags.take("evaluation_requested")
+        is_requested = self.flags.take("evaluation_requested")
         if _EVAL_SECONDS in state.measured:
             return  # the request came just after these weights were scored
         activity, started = callbacks.status.state, time.perf_counter()
         callbacks.update_status(state="evaluating")
-        scores = self._score()
+        scores = self._score(everything=is_requested or state.step >= self._last_step)
         callbacks.update_status(state=activity)
         if scores is not None:
             scores[_EVAL_SECONDS] = time.perf_counter() - started
             if self._regular_evaluation_is_due():
                 state.record_evaluation(scores)
-                self._check_monitored(state.measured)
+                if state.is_due(state.config.monitor_metric) or state.step >= self._last_step:
+                    self._check_monitored(state.measured)
             else:
                 state.record_extra_evaluation(scores)
             self._metrics.add(state.step, state.measured | scores)
             self._write_metrics()
-            callbacks.call("on_eval_end", metrics=state.progress.metrics)
+            callbacks.call("on_eval_end", metrics=state.with_latest_step(scores))
+            callbacks.update_status(metrics=state.progress.metrics)
         self._end_step()
 
-    def _score(self) -> dict[str, float] | None:
+    def _score(self, everything: bool) -> dict[str, float] | None:
         """None after a signal or a failed read. The step is then saved, and a restart scores it."""
         state, evaluator = self._state, self._state.setup.evaluator
         awaited = f"the evaluation of step {state.step}"
@@ -255,7 +267,10 @@ class Loop:
             return None
         self.watchdog.note("evaluating", awaited)
         try:
-            return score_weights(state, self._evaluators, give_up)
+            score = score_weights if everything else score_what_is_due
+            return score(state, self._evaluators, give_up)
+        except GaveUp:
+            return None
         except DuraxError as error:  # every process has heard of it
             if not self.flags.exchange_now().signal:
                 self._callbacks.fail(error)

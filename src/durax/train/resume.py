@@ -6,6 +6,8 @@ import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from durax.checkpoint.reading import SavedCheckpoint
+from durax.checkpoint.rewinds import read_rewinds
 from durax.config.phases import Phase
 from durax.data.datasets import Dataset
 from durax.data.fingerprint import identities
@@ -77,6 +79,8 @@ class SavedSchedule:
     phases: Sequence[Mapping[str, Any]] = ()
     last_rate: float | None = None
     learning_rate: float | None = None  # the key's value then, if that is known
+    # The first and last step of each stretch of batches that a branch's trunk passes over.
+    trunk_skips: Sequence[list[int]] = ()
 
     @classmethod
     def from_course(
@@ -158,6 +162,16 @@ class SavedSchedule:
                 f"phase `{now.name}` has finished {had}, so it can't have {has}. "
                 "Undo that and append a phase, or go back with `durax rewind`."
             )
+
+
+def trunk_progress(checkpoint: SavedCheckpoint) -> dict[str, Any]:
+    """What another run goes on from. The batches that a rollback skips may still lie ahead."""
+    run_dir = checkpoint.path.rpartition("/checkpoints/")[0]
+    skips = (
+        [rewind["skip"] for rewind in read_rewinds(run_dir) if rewind["skip"]] if run_dir else []
+    )
+    inherited = checkpoint.progress.get("trunk_skips", [])
+    return checkpoint.progress | {"trunk_skips": [*inherited, *skips], "config": checkpoint.config}
 
 
 def stored_settings(settings: Mapping[str, Any]) -> dict[str, Any]:

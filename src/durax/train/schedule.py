@@ -8,7 +8,7 @@ from typing import Any
 
 from durax.config.phases import Phase
 from durax.data.datasets import Dataset
-from durax.data.order.timeline import Timeline
+from durax.data.order.timeline import Timeline, skips_of
 from durax.errors import ConfigError
 from durax.train.learning_rate import RateCurve, plan_rates
 from durax.train.resume import COURSE_VERSION, SavedSchedule, stored_settings
@@ -39,17 +39,17 @@ class RunSchedule:
     def plan(
         cls,
         unplaced: Sequence[Span],
-        skips: Mapping[int, int],
+        rewinds: Sequence[Mapping[str, Any]],
         step: int = 0,
         progress: Mapping[str, Any] | None = None,
         saved_config: Mapping[str, Any] | None = None,
     ) -> "RunSchedule":
         """Go on from a checkpoint's `step` and `progress`, or refuse if these phases can't.
 
-        A checkpoint of another run comes without `saved_config`. `skips` says how many batches to
-        pass over before a step.
+        A checkpoint of another run comes without `saved_config`. `rewinds` are the run's own.
         """
         saved = _read_saved(unplaced[0], step, progress or {}, saved_config)
+        skips = skips_of([*({"skip": skip} for skip in saved.trunk_skips), *rewinds])
         phases = [span.phase for span in unplaced]
         saved.check_phases(phases, [span.data for span in unplaced])
         spans, timeline = _place(unplaced, saved, {})
@@ -62,6 +62,10 @@ class RunSchedule:
                 f"Steps count from 0, so begin with a phase of {step} steps",
                 "load_full_state_path",
             )
+        is_new_branch = step and not saved_config and not rewinds
+        if is_new_branch and phases[-1].name and spans[-1].end != spans[-1].asked_end:
+            problem = f"the data ends at step {max(step, _last_step_of_data(timeline))}"
+            raise phases[-1].config.error(f"{problem}. Allow more epochs", "num_epoch")
         schedule = cls(spans, curves, timeline, saved)
         if step and progress:
             schedule.span_of(step).data.check_resume(progress["data"])
@@ -130,13 +134,14 @@ def _read_saved(
 ) -> SavedSchedule:
     if not step:
         return SavedSchedule()
-    config = saved_config or {}
+    config = saved_config or progress.get("config", {})
     if "course" in progress:
         saved = SavedSchedule.from_course(step, progress["course"], config)
     else:
         saved = SavedSchedule.from_row_count(
             step, progress, config, first.data, first.rows_per_step
         )
+    saved = dataclasses.replace(saved, trunk_skips=progress.get("trunk_skips", []))
     # A branch is bound by the other run's phases only if it goes on with that campaign.
     if not saved_config and saved.phases and saved.phases[0]["name"] not in ("", first.phase.name):
         return dataclasses.replace(saved, phases=[])

@@ -16,6 +16,7 @@ from durax.errors import DuraxError, InputError
 from durax.model import Params
 from durax.parallel.sharding import filled
 from durax.train.resolve import begin, open_start, resume
+from durax.train.resume import trunk_progress
 
 logger = logging.getLogger(__name__)
 
@@ -88,7 +89,7 @@ def _from_checkpoint(checkpoint: SavedCheckpoint, step: Step) -> FirstState:
     if "ema" in missing:
         del template["ema"]  # the caller begins a moving average that the other run didn't keep
     state = checkpoint.load(template)
-    return FirstState(state, checkpoint.info.step, checkpoint.progress)
+    return FirstState(state, checkpoint.info.step, trunk_progress(checkpoint))
 
 
 def _from_maxtext(maxtext: MaxTextCheckpoint, step: Step) -> FirstState:

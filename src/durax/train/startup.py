@@ -17,11 +17,13 @@ from durax.convert.adoption import where_the_run_is
 from durax.convert.export import warn_if_not_exportable
 from durax.convert.kept_tokenizer import keep_tokenizer
 from durax.data.fingerprint import write_record
+from durax.eval.evaluator import HELD_OUT
 from durax.logging import EventLog, alerts
 from durax.parallel import hosts
 from durax.parallel.watchdog import Watchdog
 from durax.redaction import without_passwords
 from durax.train.config_diff import describe
+from durax.train.evaluation import check_intervals
 from durax.train.metrics import MetricsLog
 from durax.train.phase_setup import PhaseSetup, Plugins, set_up_phases
 from durax.train.starting_point import find_start
@@ -44,7 +46,7 @@ def open_run(
     config: Config,
     devices: Sequence[Any] | None,
     plugins: Plugins,
-    has_evaluators: bool,
+    evaluators: Sequence[str],
     resources: contextlib.ExitStack,
 ) -> OpenRun:
     """Every process calls it. `resources` closes what it opens, also if opening fails."""
@@ -68,7 +70,7 @@ def open_run(
         checkpointer = Checkpointer(config, events.emit, lock=lock)
         resources.callback(checkpointer.close)
         with watchdog.watching("loading", "the run's starting point"):
-            state = _open_state(config, devices, plugins, has_evaluators, checkpointer, watchdog)
+            state = _open_state(config, devices, plugins, evaluators, checkpointer, watchdog)
         metrics = MetricsLog(state.config)
         resources.callback(metrics.close)
         metrics.write(state.unwritten_lines)
@@ -96,7 +98,7 @@ def _open_state(
     config: Config,
     devices: Sequence[Any] | None,
     plugins: Plugins,
-    has_evaluators: bool,
+    evaluators: Sequence[str],
     checkpointer: Checkpointer,
     watchdog: Watchdog,
 ) -> RunState:
@@ -105,11 +107,15 @@ def _open_state(
     hosts.on_leader("metrics file", lambda: _check_metrics_file(config))
     kernels = hosts.on_leader(_KERNELS_FILE, lambda: _read_kernels(config.run_dir)) if saved else {}
     config, setups = set_up_phases(start.config, devices, plugins, kernels, watchdog.note)
-    _check_that_scores_exist(config, setups[0], has_evaluators)
+    scored = [*(setups[0].evaluator.parts if setups[0].evaluator else ()), *evaluators]
+    _check_that_scores_exist(config, scored)
+    # A run that goes on without its evaluators keeps their intervals, for when they come back.
+    if not saved or saved.config.get("eval_intervals") != list(config.eval_intervals):
+        check_intervals(config, scored)
     # The compiler works while the state loads, if it is plain which step will be needed.
     is_finished = storage.exists(f"{config.run_dir}/checkpoints/{config.run.steps}")
     if not saved or (len(setups) == 1 and not is_finished):
-        setups[0].programs.needed()
+        setups[-1 if config.load_full_state_path else 0].programs.needed()
 
     watchdog.note("loading", "the weights")
     checkpointer.set_policy(config)
@@ -141,10 +147,9 @@ def _check_metrics_file(config: Config) -> None:
             raise config.error("name a file that can be written", "metrics_file")
 
 
-def _check_that_scores_exist(config: Config, setup: PhaseSetup, has_evaluators: bool) -> None:
-    names = setup.evaluator.metric_names if setup.evaluator else []
-    keys = [] if "eval/avg_loss" in names else ["target_eval_loss"]
-    if not (names or has_evaluators):
+def _check_that_scores_exist(config: Config, names: Sequence[str]) -> None:
+    keys = [] if HELD_OUT in names else ["target_eval_loss"]
+    if not names:
         keys.append("early_stopping_patience")
         if config.monitor_metric.startswith("eval/"):
             keys.append("checkpoint_keep_best")

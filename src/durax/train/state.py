@@ -13,7 +13,6 @@ from durax.checkpoint.checkpointer import Checkpointer
 from durax.checkpoint.policy import NONFINITE
 from durax.config import Config
 from durax.data.batch import Batch
-from durax.data.order.timeline import skips_of
 from durax.parallel import hosts
 from durax.parallel.sharding import filled
 from durax.train import config_diff, divergence
@@ -93,8 +92,8 @@ class RunState:
                 self.arrays = train_step.with_new_average(self.arrays)
 
     def _plan(self, stored: Mapping[str, Any], saved_config: Mapping[str, Any] | None) -> None:
-        spans, skips = [setup.span for setup in self.setups], skips_of(self._checkpointer.rewinds())
-        self.schedule = RunSchedule.plan(spans, skips, self.step, stored, saved_config)
+        spans, rewinds = [setup.span for setup in self.setups], self._checkpointer.rewinds()
+        self.schedule = RunSchedule.plan(spans, rewinds, self.step, stored, saved_config)
 
     def _resume(self, stored: Mapping[str, Any], saved_config: Mapping[str, Any]) -> None:
         self._plan(stored, saved_config)
@@ -196,31 +195,43 @@ class RunState:
 
     # ---- Evaluation
 
-    def is_scheduled_for_evaluation(self) -> bool:
+    def is_due(self, name: str) -> bool:
+        """Whether the schedule has this task, evaluator or metric measured at this step."""
         step, schedule = self.step, self.schedule
         is_an_end = step >= schedule.total_steps or schedule.ends_a_phase(step)
-        return is_an_end or step % self.config.evaluation.eval_interval == 0
+        return is_an_end or step % self.config.evaluation.interval_of(name) == 0
 
     def record_evaluation(self, scores: Mapping[str, float]) -> None:
         progress = self.progress
-        of_step = {k: v for k, v in progress.metrics.items() if not k.startswith("eval/")}
-        self.measured = of_step | dict(scores)
+        progress.early_stopping = self.early_stopping_after(scores)
+        self.measured = self.with_latest_step(scores)
         progress.metrics = {**progress.metrics, **scores}
-        # The end of a round is scored too, but must not change when the run stops.
-        if self.is_scheduled_for_evaluation() and self._has_new_weights_to_judge():
-            settings = self.config.evaluation
-            progress.early_stopping = progress.early_stopping.after(settings, self.measured)
         progress.evaluated_step, self.is_saved = self.step, False
+
+    def with_latest_step(self, scores: Mapping[str, float]) -> dict[str, float]:
+        """These scores and the step's own metrics, without the scores of earlier steps."""
+        of_step = {k: v for k, v in self.progress.metrics.items() if not k.startswith("eval/")}
+        return of_step | dict(scores)
+
+    def early_stopping_after(self, scores: Mapping[str, float]) -> EarlyStopping:
+        # The end of a round is scored too, but must not change when the run stops.
+        judged = {
+            name: value
+            for name, value in self.with_latest_step(scores).items()
+            if self.is_due(name) and self._has_new_weights_to_judge(name)
+        }
+        so_far = self.progress.early_stopping
+        return so_far.after(self.config.evaluation, judged) if judged else so_far
 
     def record_extra_evaluation(self, scores: Mapping[str, float]) -> None:
         """One that a program asked for. Its scores are shown, and decide nothing."""
         self.progress.metrics = {**self.progress.metrics, **scores}
 
-    def _has_new_weights_to_judge(self) -> bool:
+    def _has_new_weights_to_judge(self, metric: str) -> bool:
         """DiLoCo's shared weights, which are the ones that get scored, change only at a sync."""
         optimizer, is_last = self.config.optimizer, self.step >= self.schedule.total_steps
         since_sync = self.step % optimizer.diloco_sync_period
-        is_recent = since_sync < min(self.step, self.config.evaluation.eval_interval)
+        is_recent = since_sync < min(self.step, self.config.evaluation.interval_of(metric))
         return not optimizer.enable_diloco or is_last or is_recent
 
     def _forget_scores(self) -> None:
@@ -312,8 +323,10 @@ class RunState:
             "rows": segments[-1].row_after(self.step) if segments else 0,
             "data": setup.data.fingerprint,
             "course": self.schedule.to_json(self.step),
+            "trunk_skips": self.schedule.saved.trunk_skips,
             "phase_settings": {key: value for key, value in own.items() if value != shared[key]},
             "evaluated_data": setup.evaluator.digest if setup.evaluator else None,
+            "evaluated_parts": setup.evaluator.parts if setup.evaluator else {},
             "unwritten_lines": unwritten_lines,
             "callbacks": callback_states,
         }

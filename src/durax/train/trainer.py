@@ -75,7 +75,7 @@ class Trainer:
             self._evaluators = UserEvaluators(self, config, evaluators or {})
         with contextlib.ExitStack() as resources:
             plugins = Plugins(model, optimizer, data)
-            run = open_run(config, devices, plugins, bool(self._evaluators), resources)
+            run = open_run(config, devices, plugins, self._evaluators.names, resources)
             self._state, self._metrics = run.state, run.metrics
             self.config, self.run_dir = run.state.config, run.state.config.run_dir
             self.events, self.checkpointer = run.events, run.checkpointer
@@ -168,7 +168,7 @@ class Trainer:
         """Score the weights as they are. Nothing is logged, and early stopping doesn't hear."""
         with self._own_turn("evaluate"):
             self._check_can_evaluate()
-            return score_weights(self._state, self._evaluators) or {}
+            return score_weights(self._state, self._evaluators)
 
     def score(
         self, pairs: Sequence[tuple[str, str]], params: Mapping[str, Any] | None = None
