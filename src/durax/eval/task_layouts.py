@@ -128,6 +128,17 @@ def split_heading(item: Item) -> tuple[str, str]:
     return heading + gap, question
 
 
+def solved_texts(item: Item) -> list[str]:
+    """The item with its answer, as it may stand in other text: with its prompt, and without."""
+    context, answer = split_heading(item)[1], item.choices[item.answer]
+    prompted = context + item.joint + answer
+    if is_mmlu(item):
+        answer = context.rpartition(f"\n{answer}. ")[2].partition("\n")[0]
+        context = context.rpartition("\nA. ")[0]
+    question = context.removeprefix("Question: ").removesuffix("\nAnswer:")
+    return list(dict.fromkeys([prompted, question + item.joint + answer]))
+
+
 def _lambada(record: Record) -> Item:
     context, _, last_word = _text(record, "text").rpartition(" ")
     if not (context and last_word):

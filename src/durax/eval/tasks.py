@@ -137,15 +137,19 @@ def _matches(pattern: str) -> list[str]:
     return list(filter(_ENDING.search, visible))
 
 
-def read_items(location: str, layout: str | None = None) -> list[Item]:
+def read_records(location: str) -> Records:
     content = storage.read(location)
     is_parquet = location.lower().endswith((".parquet", ".pq"))
     records = list((_parquet if is_parquet else _json_lines)(location, content))
     if not records:
         raise InputError(f"{location} has no items.")
     _add_piqa_labels(location, records)
+    return records
+
+
+def read_items(location: str, layout: str | None = None) -> list[Item]:
     items = []
-    for place, record in records:
+    for place, record in read_records(location):
         try:
             items.append(to_item(record, layout))
         except BadItem as error:
