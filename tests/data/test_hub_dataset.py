@@ -4,18 +4,22 @@ import collections
 import json
 import os
 import re
+import shutil
 import tempfile
 import time
 
 import huggingface_hub
+import jax
 import numpy as np
 import pytest
 from huggingface_hub import constants
 
+import durax
 from durax.data import shards
 from tests.data.corpora import (
     DOCUMENTS,
     all_rows,
+    files_config,
     json_lines,
     load,
     write,
@@ -24,7 +28,8 @@ from tests.data.corpora import (
 )
 from tests.data.hub_server import Hub
 from tests.data.reading import arguments, assert_reads, command, documents, refusal, rows, summary
-from tests.helpers import free_port, start_durax, tiny_arguments
+from tests.helpers import free_port, losses, start_durax, tiny_arguments
+from tests.stock_models import Bigram
 
 datasets = pytest.importorskip("datasets")
 
@@ -72,6 +77,15 @@ def push_tokenizer(hub, folder, vocab_size=300):
     write_tokenizer(folder / "tokenizer.json", vocab_size)
     files = {"tokenizer.json": (folder / "tokenizer.json").read_bytes()}
     hub.push("models/org/words", files | {"generation_config.json": b'{"top_k": 7}'})
+
+
+def train(folder, steps, **settings):
+    """On a host that has nothing in its cache."""
+    shutil.rmtree(folder / "hub", ignore_errors=True)
+    config = files_config(folder, "", steps=4, **settings)
+    with durax.Trainer(config, model=Bigram, devices=jax.devices()[:1]) as trainer:
+        trainer.fit(steps)
+        return trainer
 
 
 @pytest.mark.parametrize(
@@ -125,6 +139,47 @@ def test_a_loaders_name_means_local_files(tmp_path):
     loader = {"hf_path": "json", "hf_data_dir": tmp_path / "en"}
     assert_reads(tmp_path, "train*", ["local"], **loader)
     assert "Name the data with train_files" in refusal(tmp_path, "", **loader)
+
+
+def test_a_prepared_run_starts_and_resumes_with_no_download_and_with_no_hub(tmp_path, hub, caplog):
+    push_tokenizer(hub, tmp_path)
+    (tmp_path / "task.jsonl").write_text('{"context": "a", "choices": [" b", " c"], "answer": 0}')
+    settings = C4 | {"hf_eval_split": "validation", "tokenizer_path": "org/words"}
+    settings |= {"eval_interval": 4}
+    summary(tmp_path, "", **settings, run_name="other")
+    hub.requests.clear()
+    whole = train(tmp_path, 4, **settings, run_name="whole")
+    assert len(hub.requests) == 2 and not hub.downloads(), "only whether there are newer commits"
+
+    hub.go_down()
+    for _ in range(2):
+        trainer = train(tmp_path, 2, **settings)
+    assert losses(trainer.run_dir) == losses(whole.run_dir)
+    assert trainer.config.tokenizer_path == "org/words"
+    assert (tmp_path / "out/default/tokenizer/generation_config.json").exists()
+    assert not [r.message for r in caplog.records if "tokenizer" in r.message and r.levelno > 20]
+
+
+def test_a_begun_run_keeps_its_commits_and_a_new_one_fetches_only_what_changed(
+    tmp_path, hub, monkeypatch
+):
+    monkeypatch.setattr(shards, "SMALL_FILE_BYTES", 0)
+    push_tokenizer(hub, tmp_path)
+    settings = C4 | {"tokenizer_path": "org/words"}
+    train(tmp_path, 2, **settings)
+    rows(tmp_path, "", **settings, run_name="new")
+    hub.push("datasets/org/c4", {NAMES[1]: json_lines(["mended"])})
+    hub.requests.clear()
+    assert [row["text"] for row in rows(tmp_path, "", **settings, run_name="new")] == [
+        NAMES[0],
+        "mended",
+    ]
+    assert hub.downloads() == [NAMES[1]]
+
+    push_tokenizer(hub, tmp_path, vocab_size=270)
+    hub.requests.clear()
+    assert train(tmp_path, 2, **settings).step == 4 and not hub.requests
+    assert train(tmp_path, 1, **settings, run_name="new").config.vocab_size == 270
 
 
 def test_files_on_the_hub_are_the_same_data_as_their_copies_on_a_disk(tmp_path, hub, monkeypatch):

@@ -256,8 +256,11 @@ def tokenizer_of(config: Config) -> Tokenizer:
 
 
 def location_of(config: Config) -> str:
-    path = config.data.tokenizer_path
-    return (_is_on_hub(path) and hub_commits.stored_model(config, path)) or path
+    return copy_in_store(config, config.data.tokenizer_path) or config.data.tokenizer_path
+
+
+def copy_in_store(config: Config, path: str) -> str | None:
+    return hub_commits.stored_model(config, path) if _is_on_hub(path) else None
 
 
 def store_tokenizer(config: Config) -> None:

@@ -21,6 +21,7 @@ from durax.config.settings import DEFAULT, Setting
 from durax.config.stored import kept_values
 from durax.convert.adoption import adopt, cannot_change, is_same_path, names_start, where_the_run_is
 from durax.convert.kept_tokenizer import kept_tokenizer, stand_in
+from durax.data.tokenizer import copy_in_store
 
 if TYPE_CHECKING:
     from durax.convert.maxtext import MaxTextCheckpoint
@@ -155,7 +156,7 @@ def _copy_in_place_of_tokenizer(
         data = data.model_copy(update={key: saved[key] for key in TOKENIZER_KEYS})
     # A run that outlived its tokenizer remembers only the copy, and its command only the original.
     if is_same_path(data.tokenizer_path, own) or own == kept_tokenizer(run_dir):
-        return stand_in(data, run_dir)
+        return None if copy_in_store(config, data.tokenizer_path) else stand_in(data, run_dir)
     return None
 
 
