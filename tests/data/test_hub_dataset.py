@@ -145,7 +145,7 @@ def test_a_prepared_run_starts_and_resumes_with_no_download_and_with_no_hub(tmp_
     push_tokenizer(hub, tmp_path)
     (tmp_path / "task.jsonl").write_text('{"context": "a", "choices": [" b", " c"], "answer": 0}')
     settings = C4 | {"hf_eval_split": "validation", "tokenizer_path": "org/words"}
-    settings |= {"eval_interval": 4}
+    settings |= {"eval_interval": 4, "eval_tasks": [f"{tmp_path}/task.jsonl"]}
     summary(tmp_path, "", **settings, run_name="other")
     hub.requests.clear()
     whole = train(tmp_path, 4, **settings, run_name="whole")

@@ -150,6 +150,7 @@ def test_the_next_phase_is_compiled_before_its_boundary(tmp_path, settings, capl
         trainer._state.setups[1].programs.__dict__["step"].result()
         caplog.clear()
 
+    settings = settings | {"phases": settings["phases"][:2]}  # the third has a program of its own
     with tiny_trainer(tmp_path, AtStep(1, wait_and_listen, critical=True), **settings) as trainer:
         jax.config.update("jax_log_compiles", True)
         try:

@@ -21,7 +21,7 @@ from durax.config import Config
 from durax.config.division import BATCH_AXES
 from durax.data.batch import Batch, has_loss
 from durax.data.loader import DeviceBatches, batch_template
-from durax.data.tokenizer import ByteTokenizer, Tokenizer, load_tokenizer
+from durax.data.tokenizer import ByteTokenizer, Tokenizer, tokenizer_of
 from durax.errors import DuraxError, InputError, RetryableError
 from durax.eval.requests import Request, RequestRows, encode_pairs, split_into_windows
 from durax.model import Params
@@ -126,7 +126,7 @@ class Scorer:
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
-        config, tokenizer = self._config, load_tokenizer(self._config.data)
+        config, tokenizer = self._config, tokenizer_of(self._config)
         is_unnamed = isinstance(tokenizer, ByteTokenizer) and config.is_default("tokenizer_path")
         if is_unnamed and config.model.vocab_size > tokenizer.vocab_size:
             problem = "the text would be scored as bytes, though the model has other ids"
