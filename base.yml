@@ -11,7 +11,7 @@ log_period: 10                   # steps between readable lines; metrics.jsonl h
 metrics_file: ""                 # a second copy of metrics.jsonl, at this path
 enable_tensorboard: true         # write tensorboard/ in the run folder
 enable_wandb: false              # report to Weights & Biases (the wandb extra)
-wandb_project_name: durax        # the Weights & Biases project
+wandb_project_name: ""           # the Weights & Biases project; empty takes WANDB_PROJECT, or else durax
 wandb_run_name: ""               # the name shown there; empty takes run_name
 profiler: ""                     # xplane records a trace for TensorBoard and XProf
 skip_first_n_steps_for_profiler: 1  # steps of this attempt that pass before the trace starts
@@ -316,6 +316,8 @@ top_p: 1.0                       # sample among the likeliest tokens that hold t
 compile_topology: ""             # the hardware that durax plan compiles for, such as v5e-256
 compile_topology_num_slices: 1   # how many such slices
 plan_mfu: 0.5                    # the utilization that the plan's time estimate assumes
+plan_chip_mtbf_hours: 50000      # a chip's mean time between failures, with its share of the host and network
+plan_restart_seconds: 300        # from a failure to the next step
 plan_network_gbps: 0             # gigabits a second from each device to other nodes or slices; 0 takes the machine type's
 launch_cluster: ""               # the GKE or Slurm cluster; for SkyPilot, cloud[/region[/zone]]
 launch_project: ""               # its Google Cloud project
@@ -343,6 +345,7 @@ launch_time_limit: ""            # the Slurm time limit, such as 24:00:00
 registry: ""                     # mlflow or clearml uploads checkpoints there
 registry_uri: ""                 # its address; for mlflow, empty is SQLite under base_output_directory
 registry_model_name: ""          # the registered name; empty takes run_name
+registry_project: ""             # for clearml; empty takes the current task's project, or else durax
 registry_upload_mode: only-best  # only-best or every-checkpoint
 registry_tags: []                # tags on each upload: [name, key=value]
 registry_tag_versioning: false   # also tag uploads v1.0, v1.1, ...

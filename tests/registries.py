@@ -93,7 +93,7 @@ class ClearMLServer:
         self.api, self.files_url = serve(self._api_handler()), serve(self._file_handler())
 
     def reset(self):
-        self.tables = {"models": {}, "projects": {}}
+        self.tables = {"models": {}, "projects": {}, "tasks": {}}
         self.files = {}
         self.faults = []  # each names a call that fails once: "upload", "models.create", ...
 
@@ -118,6 +118,10 @@ class ClearMLServer:
         row = request | {"id": uuid.uuid4().hex}
         table[row["id"]] = row
         return {"id": row["id"]}
+
+    def add_or_update_model(self, table, service, request):
+        table[request["task"]].setdefault("models", []).append(request)
+        return {"updated": 1}
 
     def get_by_id(self, table, service, request):
         return {"model": table[request["model"]]}

@@ -15,7 +15,7 @@ from durax.storage import objects
 from durax.train.callbacks import built_in
 from tests.gcs import gcs_bucket  # noqa: F401
 from tests.helpers import losses, start_durax, tiny_arguments, tiny_config
-from tests.trainers import tiny_trainer, warnings_in
+from tests.trainers import AtStep, tiny_trainer, warnings_in
 
 
 def curves(folder):
@@ -74,6 +74,18 @@ def test_tensorboard_has_each_step_once_after_a_resume(tmp_path, monkeypatch):
         assert rates == found["learning/current_learning_rate"]
 
 
+def test_tensorboard_gets_a_programs_own_metrics_at_their_steps(tmp_path, monkeypatch):
+    monkeypatch.setattr(batching, "FLUSH_SECONDS", 120)
+    logs = AtStep(2, lambda trainer: trainer.log({"mine/a": 2}))
+    with tiny_trainer(tmp_path, logs, enable_tensorboard=True) as trainer:
+        trainer.log({"mine/a": 0})
+        trainer.log({"mine/b": 1})
+        trainer.fit()
+    found = curves(f"{trainer.run_dir}/tensorboard")
+    assert (found["mine/a"], found["mine/b"]) == ([(0, 0), (2, 2)], [(0, 1)])
+    assert found["learning/loss"] == list(losses(trainer.run_dir).items())
+
+
 def test_tensorboard_forgets_the_steps_that_a_rollback_undid(tmp_path, monkeypatch):
     monkeypatch.setattr(batching, "FLUSH_SECONDS", 120)
     tracker = trackers.TensorBoard(tiny_config(tmp_path))
@@ -112,10 +124,19 @@ def test_a_broken_tracker_costs_one_warning(tmp_path, monkeypatch, caplog, fault
     assert ["TensorBoard" in warning.message for warning in warnings_in(caplog)] == [True]
 
 
+def wandb_rows(records):
+    return [
+        {item.key or item.nested_key[0]: float(item.value_json) for item in record.history.item}
+        for record in records
+        if record.HasField("history")
+    ]
+
+
 @pytest.mark.slow
 def test_wandb_offline_gets_every_step_under_one_id_across_a_resume(tmp_path):
     pytest.importorskip("wandb")
     environment = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HOME": str(tmp_path)}
+    environment["WANDB_PROJECT"] = "overruled by the key"
     settings = {"enable_wandb": True, "wandb_project_name": "tests", "eval_interval": 3}
     for steps in (3, 6):
         arguments = tiny_arguments(tmp_path, steps=steps, **settings)
@@ -129,16 +150,39 @@ def test_wandb_offline_gets_every_step_under_one_id_across_a_resume(tmp_path):
     assert len(files) == 2
     assert set(runs) == {(runs[0][0], "tests", "default")}
     assert [record.exit.exit_code for record in records if record.HasField("exit")] == [0, 0]
-    rows = [
-        {item.key or item.nested_key[0]: float(item.value_json) for item in record.history.item}
-        for record in records
-        if record.HasField("history")
-    ]
+    rows = wandb_rows(records)
     assert [(r["_step"], r["learning/loss"]) for r in rows] == [
         *losses(tmp_path / "default").items()
     ]
     assert [row["_step"] for row in rows if "eval/avg_loss" in row] == [3, 6]
     assert sum(name.startswith("learning/weight_decay/") for name in rows[0]) == 2
+
+
+@pytest.mark.slow
+def test_wandb_keeps_the_steps_after_a_rollback_and_takes_its_project_variable(tmp_path):
+    pytest.importorskip("wandb")
+    script = """
+import durax
+from durax.logging.trackers import WeightsAndBiases
+tracker = WeightsAndBiases(durax.load_config(base_output_directory="."))
+for step, loss in (1, 5), (2, 69), (3, 69), (2, 4), (3, 3), (3, 2), (4, 1):
+    tracker.on_step_end(None, durax.Status("training", step, 9, metrics={"loss": loss}))
+tracker.add(4, {"mine/value": 7})
+tracker.close()
+"""
+    environment = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HOME": str(tmp_path)}
+    environment |= {"WANDB_PROJECT": "mine"}
+    command = [sys.executable, "-c", script]
+    subprocess.run(command, env=os.environ | environment, cwd=tmp_path, check=True, timeout=300)
+    [file] = tmp_path.glob("default/wandb/offline-run-*/*.wandb")
+    records = list(wandb_records(file))
+    rows = wandb_rows(records)
+    expected = [(1, 5), (2, 69), (3, 69), (2, 4), (3, 3), (3, 2), (4, 1)]
+    assert [(row["step"], row["loss"]) for row in rows] == expected
+    assert [row["_step"] for row in rows] == [1, 2, 3, 4, 5, 6, 7] and rows[-1]["mine/value"] == 7
+    assert {record.run.project for record in records if record.HasField("run")} == {"mine"}
+    axes = [(r.metric.glob_name, r.metric.step_metric) for r in records if r.HasField("metric")]
+    assert ("*", "step") in axes
 
 
 def test_a_failing_wandb_is_not_waited_for(tmp_path, monkeypatch, caplog):

@@ -74,7 +74,7 @@ class RunConfig(Section):
     metrics_file: OptionalText
     enable_tensorboard: bool
     enable_wandb: bool
-    wandb_project_name: Text
+    wandb_project_name: OptionalText
     wandb_run_name: OptionalText
     profiler: Annotated[Literal["", "xplane"], OrEmpty]
     skip_first_n_steps_for_profiler: Count
@@ -330,6 +330,8 @@ class LaunchConfig(Section):
     compile_topology: OptionalText
     compile_topology_num_slices: Annotated[Size, synonyms(**{"-1": "1"})]
     plan_mfu: Annotated[Fraction, Field(gt=0)]
+    plan_chip_mtbf_hours: Positive
+    plan_restart_seconds: NonNegative
     plan_network_gbps: Annotated[NonNegative, OrZero]
     launch_cluster: OptionalText
     launch_project: OptionalText
@@ -358,6 +360,7 @@ class RegistryConfig(Section):
     registry: Annotated[Literal["", "mlflow", "clearml"], OrEmpty]
     registry_uri: OptionalText
     registry_model_name: OptionalText
+    registry_project: OptionalText
     registry_upload_mode: Literal["only-best", "every-checkpoint"]
     registry_tags: TextList
     registry_tag_versioning: bool

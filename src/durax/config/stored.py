@@ -12,7 +12,11 @@ from durax.redaction import HIDDEN, without_passwords
 
 REMOVED_KEYS = ("data_reading_version",)
 # Version 1 wrote these down for a user who had set nothing. Today's defaults protect its runs too.
-_DEFAULTS_OF_1 = {"rollback_on_divergence": ("false",), "checkpoint_period_seconds": ("0", "0.0")}
+_DEFAULTS_OF_1 = {
+    "rollback_on_divergence": ("false",),
+    "checkpoint_period_seconds": ("0", "0.0"),
+    "wandb_project_name": ("durax",),
+}
 
 _BYTE_IDS, _GPT2_END_OF_TEXT, _LARGEST_PADDED_GPT2 = 258, 50256, 51200
 HUB_KEYS = ("hf_path", "hf_name", "hf_data_dir", "train_split", "hf_eval_split")

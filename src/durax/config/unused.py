@@ -54,6 +54,7 @@ _NEEDS = [
     _equal("dtype", "float16", "loss_scale_initial loss_scale_growth_interval"),
     _on("skip_step_on_spikes", "skip_step_interval skip_step_scaling_factor"),
     _on("rollback_on_divergence", "max_rollbacks"),
+    _equal("registry", "clearml", "registry_project"),
     _on("early_stopping_patience", "early_stopping_min_delta"),
     _Need(
         "eval_interval above 0", "eval_interval", lambda c: c.eval_interval > 0, "eval_intervals"

@@ -129,13 +129,18 @@ _END_OF_RUN = TrackedStep(-1, math.inf, {}, is_addition=False)
 
 
 class WeightsAndBiases(Tracker):
-    """A resumed run goes on in the same W&B run."""
+    """A resumed run goes on in the same W&B run.
+
+    W&B drops a row whose number it has passed, and ordinary accounts can't rewind. So a repeated
+    step gets a new row, and the charts are drawn against the metric `step`.
+    """
 
     def __init__(self, config: Config) -> None:
         extras.require("wandb", "wandb", "enable_wandb")
         self._config = config
         self._run_id = uuid.uuid4().hex[:16]
         self._run: Any = None
+        self._row, self._step = -1, -1  # the latest that were logged
         self._reason: str | None = None
         self._is_closing = False
         super().__init__("Weights & Biases")
@@ -167,10 +172,13 @@ class WeightsAndBiases(Tracker):
                 self._run.finish(exit_code=int(self._reason in ("error", "preempted")))
 
     def _log(self, record: TrackedStep) -> None:
-        self._run = self._run or self._start()
-        # W&B keeps the first values of a step, and would warn at each one that a resume repeats.
-        if record.step >= self._run.step:
-            self._run.log(dict(record.metrics), step=record.step)
+        if not self._run:
+            self._run = self._start()
+            self._run.define_metric("*", step_metric="step")
+            self._row = self._run.step - 1
+        if not (record.is_addition and record.step == self._step):
+            self._row, self._step = max(self._row + 1, record.step), record.step
+        self._run.log({**record.metrics, "step": record.step}, step=self._row)
 
     def _start(self) -> Any:
         import wandb
@@ -184,7 +192,7 @@ class WeightsAndBiases(Tracker):
             finish_timeout=WANDB_FINISH_SECONDS,
         )
         return wandb.init(
-            project=config.run.wandb_project_name,
+            project=config.run.wandb_project_name or os.environ.get("WANDB_PROJECT") or "durax",
             name=config.run.wandb_run_name or config.run.run_name,
             id=self._run_id,
             resume="allow",

@@ -20,6 +20,7 @@ from durax.data import hub
 from durax.data.workers import Limited, NotPreparedError
 from durax.errors import DuraxError
 from durax.parallel.accelerators import peak_tflops
+from durax.plan.failures import OTHER_SIZES, GoodputEstimate, estimate_goodput
 from durax.plan.hardware import Chips
 from durax.train.dry_run import DryRun, dry_run
 from durax.train.phase_setup import with_vocabulary
@@ -67,6 +68,7 @@ class CampaignPlan:
     checkpoint_bytes: int
     checkpoints_kept: int | None
     storage_bytes: int | None
+    goodput: list[GoodputEstimate]  # on these chips, and then on some larger numbers
     warnings: list[str]
 
 
@@ -163,6 +165,13 @@ def plan_campaign(ahead: Forecast, chips: Chips, step: TrainStep | None = None) 
         for name, count in repeats.items()
         if count > MOST_REPEATS
     ]
+    hours_left, steps = sum(p.chip_hours for p in phases), sum(p.steps for p in phases)
+    # Nobody takes more chips for a run that they would finish within an hour.
+    sizes = [chips.devices, *(size for size in OTHER_SIZES if chips.devices < size < hours_left)]
+    goodput = [
+        estimate_goodput(config, size, checkpoint_bytes(step), hours_left, steps - run.step)
+        for size in (sizes if hours_left else ())
+    ]
     return CampaignPlan(
         parameters=step.model.parameter_count,
         chips=chips.devices,
@@ -171,13 +180,14 @@ def plan_campaign(ahead: Forecast, chips: Chips, step: TrainStep | None = None) 
         mfu=config.launch.plan_mfu,
         phases=phases,
         steps_done=run.step,
-        steps=sum(phase.steps for phase in phases) or None,
+        steps=steps or None,
         tokens=sum(phase.tokens for phase in phases) or None,
-        chip_hours=sum(phase.chip_hours for phase in phases) if phases else None,
+        chip_hours=hours_left if phases else None,
         repeats=repeats,
         checkpoint_bytes=checkpoint_bytes(step),
         checkpoints_kept=kept,
         storage_bytes=None if kept is None else kept * checkpoint_bytes(step),
+        goodput=goodput,
         warnings=[*warnings, *too_many_repeats],
     )
 

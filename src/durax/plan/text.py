@@ -30,7 +30,27 @@ def campaign_text(campaign: CampaignPlan) -> str:
         rows["Times read"] = ", ".join(
             f"{name} {_amount(n)}" for name, n in campaign.repeats.items()
         )
-    return "\n".join([*_phase_table(campaign), *_aligned(rows), *campaign.warnings])
+    lines = [*_phase_table(campaign), *_aligned(rows), *campaign.warnings]
+    return "\n".join([*lines, *_goodput_table(campaign)])
+
+
+def _goodput_table(campaign: CampaignPlan) -> list[str]:
+    header = "Chips", "A failure every", "A save every", "Goodput", "Best period", "Goodput then"
+    rows = [
+        (
+            f"{each.chips:,}",
+            duration(each.seconds_between_failures),
+            duration(each.period_seconds),
+            f"{each.goodput:.1%}",
+            duration(each.best_period_seconds),
+            f"{each.best_goodput:.1%}",
+        )
+        for each in campaign.goodput
+    ]
+    remark = (
+        "This is arithmetic on plan_chip_mtbf_hours and plan_restart_seconds, not a measurement."
+    )
+    return ["", *table([header, *rows]), remark] if rows else []
 
 
 def _phase_table(campaign: CampaignPlan) -> list[str]:

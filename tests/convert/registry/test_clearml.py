@@ -4,6 +4,7 @@ import io
 import json
 import random
 import time
+import types
 import zipfile
 
 import pytest
@@ -30,6 +31,29 @@ def test_the_sdks_model_has_the_config_step_metrics_tags_and_files(clearml_serve
     assert yaml.safe_load(model.config_text).items() >= run.config.values().items()
     assert clearml_server.tables["projects"][model.project]["name"] == "durax"
     assert open_checkpoint(model.get_local_copy()).info.step == 7
+
+
+@pytest.mark.parametrize("task_from", ["", "program", "agent"])
+@pytest.mark.parametrize("key", ["", "Lab (new)"])
+def test_a_model_goes_to_the_users_project_and_joins_their_task(
+    clearml_server, tmp_path, monkeypatch, task_from, key
+):
+    tables = clearml_server.tables
+    for name in ("Lab new", "Of the task"):
+        tables["projects"][name] = {"id": name, "name": name}
+    task = tables["tasks"]["abc"] = {"id": "abc", "name": "mine", "project": "Of the task"}
+    if task_from == "program":
+        monkeypatch.setattr("clearml.Task.current_task", lambda: types.SimpleNamespace(id="abc"))
+    elif task_from == "agent":
+        monkeypatch.setenv("CLEARML_TASK_ID", "abc")
+    with Run(tmp_path, registry="clearml", registry_project=key) as run:
+        run.save(7, 1.25)
+    (model,) = tables["models"].values()
+    expected = key or ("Of the task" if task_from else "durax")
+    assert tables["projects"][model["project"]]["name"] == expected
+    assert model.get("task") == ("abc" if task_from else None)
+    outputs = [(each["model"], each["type"], each["iteration"]) for each in task.get("models", [])]
+    assert outputs == ([(model["id"], "output", 7)] if task_from else [])
 
 
 @pytest.mark.parametrize(

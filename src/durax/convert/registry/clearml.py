@@ -39,6 +39,7 @@ class ClearML(Registry):
         super().__init__(uri, config)
         for module in ("clearml", "zipstream"):
             extras.require(module, "clearml", "ClearML's registry")
+        self._project_name = config.model_registry.registry_project
         if uri and not uri.startswith(("http://", "https://")):
             raise config.error("give the API server, such as https://HOST:8008", "registry_uri")
 
@@ -73,10 +74,12 @@ class ClearML(Registry):
 
     def register(self, handle: str, summary: CheckpointSummary, tags: Tags) -> str:
         words = [f"{key}={value}" if value else key for key, value in tags.items()]
+        task = self._current_task()
         model = self._client.models.create(
             uri=handle,
             name=self.model_name,
-            project=self._project(),
+            project=task.project if task and not self._project_name else self._project(),
+            task=task and task.id,
             framework="JAX",
             design={"design": yaml.safe_dump(dict(summary.config), sort_keys=False)},
             labels={},
@@ -84,6 +87,14 @@ class ClearML(Registry):
             tags=[re.sub(rf"^{VERSION_KEY}=(?=v\d+\.\d+$)", "", word) for word in words],
             system_tags=["package"],  # makes the SDK's Model.get_local_copy unpack it
         )
+        if task:  # this lists it among the task's artifacts
+            self._client.tasks.add_or_update_model(
+                task=task.id,
+                name=f"{self.model_name}, step {summary.step}",
+                model=model.id,
+                type="output",
+                iteration=summary.step,
+            )
         return f"{self.scheme}{model.id}"
 
     def download(self, address: str) -> str:
@@ -118,9 +129,19 @@ class ClearML(Registry):
             ) from None
 
     def _project(self) -> str:
-        projects = self._client.projects
-        found = projects.get_all(name=f"^{PROJECT}$", only_fields=["id"])
-        return str((found[0] if found else projects.create(PROJECT, "Uploads from Durax")).id)
+        projects, name = self._client.projects, self._project_name or PROJECT
+        found = projects.get_all(name=f"^{re.escape(name)}$", only_fields=["id"])
+        return str((found[0] if found else projects.create(name, "Uploads from Durax")).id)
+
+    def _current_task(self) -> Any:
+        """The one that the program began with `Task.init`, or that an agent is running."""
+        from clearml import Task
+
+        begun = Task.current_task()
+        if not (task_id := begun.id if begun else os.environ.get("CLEARML_TASK_ID")):
+            return None
+        found = self._client.tasks.get_all(id=[task_id], only_fields=["id", "project"])
+        return found[0] if found else None
 
 
 class ZippedFolder(io.RawIOBase):
