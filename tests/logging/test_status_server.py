@@ -159,3 +159,34 @@ def test_an_origin_that_no_browser_sends_is_refused(tmp_path, origin):
     config = tiny_config(tmp_path, status_port=0, status_allowed_origins=[origin])
     with pytest.raises(durax.ConfigError, match=r"status_allowed_origins=.*SCHEME://HOST"):
         status_server.StatusServer(config)
+
+
+def scrape(url):
+    from prometheus_client.parser import text_string_to_metric_families
+
+    response = request(url, "/metrics")
+    assert response.headers["Content-Type"].startswith("text/plain; version=0.0.4")
+    families = list(text_string_to_metric_families(response.body.decode()))
+    assert len({family.name for family in families}) == len(families)
+    return [sample for family in families for sample in family.samples]
+
+
+def test_prometheus_reads_a_runs_progress_metrics_and_events(tmp_path):
+    with tiny_trainer(tmp_path, status_port=0, checkpoint_period=2) as trainer:
+        assert {sample.name: sample.value for sample in scrape(trainer.status_url)}[
+            "durax_step"
+        ] == 0
+        trainer.fit()
+        samples = scrape(trainer.status_url)
+    values = {(s.name, s.labels.get("type") or s.labels.get("state")): s.value for s in samples}
+    assert values["durax_learning_loss", None] == losses(trainer.run_dir)[6]
+    assert values["durax_step", None] == values["durax_checkpoint_step", None] == 6
+    assert (values["durax_state", "finished"], values["durax_events_total", "commit"]) == (1, 3)
+    assert {sample.labels["run"] for sample in samples} == {"default"}
+
+
+def test_prometheus_reads_any_name_and_number(server):
+    metrics = {'eval/a"\\\n/x': float("inf"), "eval/\u65e5/x": float("-inf"), "eval/\u672c/x": 1e-9}
+    publish(server, 1, **metrics, lost=float("nan"))
+    found = {s.labels["name"]: s.value for s in scrape(server.url) if "name" in s.labels}
+    assert str(found.pop("lost")) == "nan" and found == metrics

@@ -1,4 +1,4 @@
-"""GET /status and the WebSocket /stream, served by a thread that training never waits for."""
+"""GET /status and /metrics, and the WebSocket /stream, from a thread that nothing waits for."""
 
 import asyncio
 import collections
@@ -8,8 +8,10 @@ import logging
 import re
 import socket
 import threading
+from collections.abc import Mapping
 from concurrent.futures import Future
 from http import HTTPStatus
+from typing import Any
 from urllib.parse import urlsplit
 
 from websockets.asyncio.server import ServerConnection, serve
@@ -19,6 +21,7 @@ from websockets.http11 import Request, Response
 from durax import background
 from durax.callback import Callback, Status, Trainer
 from durax.config import Config
+from durax.logging import prometheus
 from durax.logging.json_lines import to_json
 
 logger = logging.getLogger(__name__)
@@ -50,6 +53,7 @@ class StatusServer(Callback):
         self._names.update(urlsplit(origin).hostname for origin in self._origins)
         self._unsent: collections.deque[Status] = collections.deque(maxlen=BACKLOG)
         self._outboxes: dict[ServerConnection, asyncio.Queue[str | None]] = {}
+        self._run_name, self._event_counts = config.run_name, collections.Counter[str]()
         self._closing = threading.Event()
         self._serving: Future[None] | None = None
 
@@ -64,6 +68,9 @@ class StatusServer(Callback):
         self._unsent.append(status)
 
     on_fit_start = on_step_end = on_eval_end = on_checkpoint = on_fit_end = _publish
+
+    def on_event(self, trainer: Trainer, event: Mapping[str, Any]) -> None:
+        self._event_counts[event["event_type"]] += 1
 
     def close(self) -> None:
         self._closing.set()
@@ -136,11 +143,17 @@ class StatusServer(Callback):
             if len(self._outboxes) < MOST_CLIENTS:
                 return None
             return connection.respond(HTTPStatus.SERVICE_UNAVAILABLE, "Too many clients.\n")
-        if path != "/status":
-            return connection.respond(HTTPStatus.NOT_FOUND, "There are /status and /stream.\n")
-        response = connection.respond(HTTPStatus.OK, _encode(self._trainer.status) + "\n")
+        status = self._trainer.status
+        if path == "/status":
+            content_type, text = "application/json", _encode(status) + "\n"
+        elif path == "/metrics":
+            content_type = prometheus.CONTENT_TYPE
+            text = prometheus.exposition(self._run_name, status, dict(self._event_counts))
+        else:
+            return connection.respond(HTTPStatus.NOT_FOUND, "Try /status, /metrics or /stream.\n")
+        response = connection.respond(HTTPStatus.OK, text)
         del response.headers["Content-Type"]
-        response.headers.update({"Content-Type": "application/json", "Cache-Control": "no-store"})
+        response.headers.update({"Content-Type": content_type, "Cache-Control": "no-store"})
         if origins:
             response.headers["Access-Control-Allow-Origin"] = origins[0]
         return response

@@ -16,6 +16,7 @@ from durax.convert.registry.upload import Upload
 from durax.errors import InputError
 from durax.logging.profiler import Profiler
 from durax.logging.progress import Progress
+from durax.logging.slowdown import Slowdown
 from durax.logging.trackers import TensorBoard, Tracker, WeightsAndBiases
 from durax.train.recovery import RecoveryEvent, announced_recovery
 
@@ -34,6 +35,7 @@ def built_in(config: Config, process_index: int) -> list[Callback]:
 
 def _built_in(config: Config) -> Iterator[Callback]:
     yield Progress(config.run.log_period)
+    yield Slowdown()
     if recovery := announced_recovery():
         yield RecoveryEvent(recovery)
     if config.run.enable_tensorboard:
