@@ -9,6 +9,8 @@ import pytest
 
 import durax
 from durax.cli.main import run_command
+from durax.model import Model
+from durax.parallel.mesh import create_mesh
 from tests.eval.support import write_lines
 from tests.helpers import losses, tiny_config
 from tests.report.pages import Page
@@ -22,6 +24,7 @@ def test_the_first_releases_logs_give_the_figures_that_it_gave(tmp_path):
     page, expected = Page(folder), json.loads((folder / "summary.json").read_text())
     assert {key: page.summary[key] for key in expected} == expected
     assert "Evaluation loss" in page.texts
+    assert page.summary["flops"] == pytest.approx(184_704 * expected["tokens"])
 
 
 def test_a_branch_has_the_tokens_that_its_trunk_has_at_that_step(tmp_path):
@@ -67,3 +70,20 @@ def test_a_campaign_that_rolls_back_and_is_rewound(tmp_path, monkeypatch):
     assert (found["state"], found["step"], found["phases"]) == ("rewound", 4, [first])
     assert [save["step"] for save in found["checkpoints"] if save["state"] == "kept"][-1] == 4
     assert "rewound" in page.texts
+
+
+def test_parameters_and_flops_are_the_models_and_flops_follow_each_phases_rows(tmp_path):
+    phases = [{"name": "short", "steps": 2}, {"name": "long", "steps": 3, "max_target_length": 64}]
+    with tiny_trainer(tmp_path, phases=phases) as trainer:
+        trainer.fit()
+    model = Model(trainer.config, create_mesh(trainer.config, jax.devices()[:1]))
+    flops = 2 * 8 * 32 * model.flops_per_token(32) + 3 * 8 * 64 * model.flops_per_token(64)
+    found = report(trainer.run_dir)
+    assert (found["parameters"], found["flops"]) == (model.parameter_count, pytest.approx(flops))
+
+    # The releases didn't log the count. Their settings give it, if the FLOPs fit those.
+    events, settings = (Path(trainer.run_dir, name) for name in ("events.jsonl", "config.yml"))
+    events.write_text(events.read_text().replace('"parameters"', '"unknown"'))
+    assert report(trainer.run_dir)["parameters"] == model.parameter_count
+    settings.write_text(settings.read_text().replace("base_mlp_dim: 64", "base_mlp_dim: 128"))
+    assert report(trainer.run_dir)["parameters"] is None

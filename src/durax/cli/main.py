@@ -29,6 +29,7 @@ COMMANDS = {
     "rewind": "Go back to a checkpoint, and pass over batches if asked.",
     "report": "Write a run's report.html, or one page that compares several.",
     "sweep": "Train a grid of runs: key=a,b ...",
+    "ladder": "Train small runs, and forecast the best size and the loss for a larger budget.",
     "plan": "Work out a campaign's steps and cost, and whether it fits on some hardware.",
     "doctor": "Check this machine or job before paying for a run.",
     "launch": "Submit the run to XPK, a JobSet or Slurm.",

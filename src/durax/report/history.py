@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 import os
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ import numpy as np
 import yaml
 
 from durax import storage
-from durax.config import stored
+from durax.config import ModelConfig, counting, stored
 from durax.errors import InputError
 from durax.logging import iterate_json_lines, read_events
 from durax.logging.events import EVENTS_FILE
@@ -23,6 +24,8 @@ from durax.report.series import (
     LAYER_METRIC,
     LOSS,
     TARGETS,
+    TFLOPS,
+    THROUGHPUT,
     TOKENS,
     Series,
     collect_series,
@@ -32,6 +35,7 @@ from durax.train.config_diff import keys_that_void_scores
 FORMAT_VERSION = 1
 # Every other type of event is notable, and gets a row on the page.
 _ROUTINE_EVENTS = "run_start compile phase save commit local_commit delete restore run_end".split()
+_FORECAST_FIELDS = ("loss", "low", "high", "parameters", "tokens")
 
 
 class NoRun(InputError):
@@ -149,6 +153,31 @@ class History:
         of_trunk = tokens.values[0] - np.nansum(self.metric(TARGETS).values[:1]) if is_branch else 0
         return tokens.total_at(steps, before_first=of_trunk)
 
+    def _flops_per_token(self) -> Series:
+        """As the run counted them at each step, which a phase's row length changes."""
+        tflops, speed = self.metric(TFLOPS), self.metric(THROUGHPUT)
+        speeds = speed.total_at(tflops.steps, before_first=np.nan)
+        return tflops._replace(values=1e12 * tflops.values / speeds).finite()
+
+    def flops(self) -> float | None:
+        """Of training on the tokens that `tokens_at` counts, without recomputation."""
+        steps, _, per_token = self._flops_per_token()
+        return float(per_token @ np.diff(self.tokens_at(steps), prepend=0)) or None
+
+    def parameters(self) -> int | None:
+        if stated := [e["parameters"] for e in self.events("run_start") if "parameters" in e]:
+            return int(stated[-1])
+        try:  # older runs didn't log it
+            model = ModelConfig(**{key: self.settings[key] for key in ModelConfig.model_fields})
+        except (KeyError, ValueError):
+            return None
+        # If the logged FLOPs aren't this decoder's, the run trained a module of the user's.
+        counted = counting.flops_per_token(
+            model, int(self.phase_settings()[-1]["max_target_length"])
+        )
+        is_decoder = math.isclose(self._flops_per_token().last(), counted, rel_tol=0.02)
+        return counting.parameter_count(model) if is_decoder else None
+
     def summary(self) -> dict[str, Any]:
         seconds = dict.fromkeys([*goodput.ACTIVITIES, goodput.PAUSED], 0.0)
         for start, end, activity in self.intervals:
@@ -157,11 +186,13 @@ class History:
             del seconds["stalled"]
         paused = seconds.pop(goodput.PAUSED)
         wall = sum(seconds.values())
-        starts = self.events("run_start")
+        starts, forecast = self.events("run_start"), self.settings.get("forecast")
         latest = {
             name: series.last()
             for name, series in self.series.items()
-            if len(series.steps) and name != TOKENS and not LAYER_METRIC.fullmatch(name)
+            if len(series.steps)
+            and name not in (TOKENS, TFLOPS)
+            and not LAYER_METRIC.fullmatch(name)
         }
         summary = {
             "format_version": FORMAT_VERSION,
@@ -172,6 +203,9 @@ class History:
             "step": self.step,
             "total_steps": starts[-1].get("total_steps") if starts else None,
             "tokens": int(self.tokens_at(self.step)),
+            "parameters": self.parameters(),
+            "flops": self.flops(),
+            "forecast": dict(zip(_FORECAST_FIELDS, forecast, strict=True)) if forecast else None,
             "metrics": latest,
             "wall_seconds": wall,
             "goodput": seconds["training"] / wall if wall else None,

@@ -18,13 +18,13 @@ from durax.report.history import History
 from durax.report.series import EVAL_LOSS, LOSS, THROUGHPUT
 from durax.report.timeline import devices, timeline
 
-_FILTERS = ("count", "duration", "measurement", "moment", "quantity", "setting", "shorten")
+_FILTERS = "count duration flops measurement moment quantity setting shorten".split()
 _STEPS_A_SPEED = 20  # one step's speed is wrong if the host read it, or the one before, late
 
 
 def run_page(history: History) -> bytes:
     summary, spike = history.summary(), layers.find_spike(history)
-    return _render(
+    return render(
         "run.html",
         history=history,
         summary=summary,
@@ -46,7 +46,7 @@ def run_page(history: History) -> bytes:
 def comparison_page(comparison: Comparison) -> bytes:
     coloured = comparison.runs[: len(plot.COLOURS)]
     grids = {run.label: layers.read_grid(run.history, layers.GRADIENTS) for run in coloured}
-    return _render(
+    return render(
         "comparison.html",
         comparison=comparison,
         coloured=coloured,
@@ -56,7 +56,7 @@ def comparison_page(comparison: Comparison) -> bytes:
     )
 
 
-def _render(template: str, **values: Any) -> bytes:
+def render(template: str, **values: Any) -> bytes:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("durax.report"),
         autoescape=True,

@@ -54,6 +54,10 @@ def range_axis(low: float, high: float) -> Axis:
     if not (low > 0 and high > 20 * low):
         margin = 0.06 * ((high - low) or abs(high) or 1)
         return linear_axis(low - margin, high + margin)
+    return log_axis(low, high)
+
+
+def log_axis(low: float, high: float) -> Axis:
     low, high = low / 1.2, high * 1.2
     decades = range(math.floor(math.log10(low)), math.floor(math.log10(high)) + 1)
     factors = (1, 3) if len(decades) <= 3 else (1,)

@@ -14,12 +14,12 @@ LOSS, EVAL_LOSS = "learning/loss", "eval/avg_loss"
 RATE, GRAD_NORM = "learning/current_learning_rate", "learning/raw_grad_norm"
 TOKENS, TARGETS = "data/tokens", "learning/total_weights"  # so far, and of one step
 THROUGHPUT, MFU = "perf/per_device_tokens_per_sec", "perf/mfu"
-EVAL_SECONDS = "perf/eval_time_seconds"
+TFLOPS, EVAL_SECONDS = "perf/per_device_tflops_per_sec", "perf/eval_time_seconds"
 EXPERT_LOAD = "layers/expert_load"
 SOURCE_TOKENS = re.compile(r"data/(.+)/tokens")
 SOURCE_LOSS = re.compile(r"learning/(.+)/loss")
 LAYER_METRIC = re.compile(r"(layers/[^/]+)/([0-9]+)")
-_WANTED = {LOSS, RATE, GRAD_NORM, TOKENS, TARGETS, THROUGHPUT, MFU, EVAL_SECONDS}
+_WANTED = {LOSS, RATE, GRAD_NORM, TOKENS, TARGETS, THROUGHPUT, TFLOPS, MFU, EVAL_SECONDS}
 
 
 class Bins(NamedTuple):
