@@ -92,6 +92,7 @@ def test_a_folder_on_the_pods_own_disk_is_refused(launcher, settings, capsys):
         ),
         ("slurm", {"launch_image": "a.sif", "base_output_directory": "a,b"}, "can't mount"),
         ("slurm", {"launch_min_nodes": 2}, "more than the job has"),
+        ("slurm", {"hardware": "gpu", "launch_accelerator": ""}, "would get no GPUs"),
         ("slurm", {"hardware": "tpu"}, "hardware=tpu"),
         ("xpk", {"launch_queue": "research"}, "XPK has one queue"),
         ("jobset", {"launch_queue": "a: b"}, "launch_queue="),

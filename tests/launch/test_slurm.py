@@ -188,6 +188,13 @@ def test_a_node_that_falls_silent_is_replaced_before_slurm_gives_it_up(submit, s
     assert starts(tmp_path)[-1].recovery["cause"] == "node_lost"
 
 
+@pytest.mark.long
+def test_a_task_that_hangs_on_a_lost_peer_is_not_waited_for(submit, tmp_path):
+    job = submit("((attempt > 0)) && exit; [[ $node == gpu-2 ]] && exit 42; wait_for_ever")
+    assert job.settle() == "COMPLETED"
+    assert [start.nodes for start in starts(tmp_path)] == [["gpu-1", "gpu-2"]] * 2
+
+
 SAVES = "trap 'sleep 0.5; echo saved; exit 143' TERM; touch ready-$SLURM_PROCID; wait_for_ever"
 
 
@@ -221,12 +228,24 @@ def test_requeues_count_as_restarts(submit):
     assert "has used launch_max_restarts=1" in job.log()
 
 
+def test_a_save_that_runs_into_the_time_limit_requeues_at_once(
+    submit, slurm, tmp_path, monkeypatch
+):
+    # Slurm looks at time limits twice a minute, so this only says that it has come.
+    squeue = f'[[ $* == *%r ]] && exec echo TimeLimit; exec {shutil.which("squeue")} "$@"'
+    monkeypatch.setenv("PATH", stand_in(tmp_path, "squeue", squeue)["PATH"])
+    job = submit(SAVES)
+    wait_until_ready(tmp_path)
+    slurm.ask("scancel", "--batch", "--signal=TERM", job.id)
+    assert (job.settle(), job["Restarts"]) == ("PENDING", "1")
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("saves", [True, False])
 def test_a_job_is_requeued_at_its_time_limit(saves, submit):
     never_saves = "trap '' TERM; wait_for_ever"
     job = submit(SAVES if saves else never_saves, launch_time_limit="1", launch_grace_seconds=20)
-    assert (job.settle(), job["Restarts"]) == ("PENDING", "1")
+    wait_for(lambda: job["Restarts"] == "1", seconds=300)
     assert ("saved\n" if saves else "the time limit came before") in job.log()
 
 

@@ -63,6 +63,9 @@ def prepare(config: Config) -> Submission:
         problem = "give a node's GPUs and their count, such as h100-80gb-8, or nothing for CPUs"
         raise config.error(problem, "launch_accelerator")
     nodes, gpus = machines_to_launch(config)
+    if config.run.hardware == "gpu" and not gpus:
+        problem = "the job would get no GPUs. Name a node's, such as h100-80gb-8"
+        raise config.error(problem, "hardware", "launch_accelerator")
     if launch.launch_min_nodes > nodes:
         raise config.error("it is more than the job has", "launch_min_nodes", "launch_num_nodes")
     resolved = check_launch(config, required=[], unused=_UNUSED_KEYS, shares_disks=True)

@@ -15,7 +15,7 @@ about_the_job() {
 }
 
 may_restart() {
-  ((${SLURM_RESTART_COUNT:-0} + attempt < max_restarts)) && return
+  ((${SLURM_RESTART_COUNT:-0} + attempt < max_restarts)) && return 0 # in a trap, 0 isn't implied
   "${tell_the_owner[@]}" "$max_restarts"
   return 1
 }
