@@ -17,6 +17,15 @@ from durax.logging import alerts
 
 logger = logging.getLogger(__name__)
 
+GKE_KEYS = (
+    "launch_project",
+    "launch_zone",
+    "launch_namespace",
+    "launch_service_account",
+    "launch_volume_claim",
+)
+SLURM_KEYS = ("launch_partition", "launch_time_limit", "launch_min_nodes", "launch_spare_nodes")
+
 _NAME = r"[a-z0-9]([-a-z0-9.]*[a-z0-9])?", "lower-case letters, digits and `-`"
 FOLDER = r"(/[\w-][\w.-]*)+/?"
 # XPK pastes these into YAML and shell commands unquoted, and Slurm reads them from comments.

@@ -5,18 +5,12 @@ import os
 import re
 
 from durax.config import Config, default_values
-from durax.launch.checks import FOLDER
+from durax.launch.checks import FOLDER, SLURM_KEYS
 from durax.launch.machines import GpuNode, Machine, machine_named
 
 logger = logging.getLogger(__name__)
 
-UNUSED_KEYS = (
-    "launch_partition",
-    "launch_time_limit",
-    "launch_min_nodes",
-    "launch_spare_nodes",
-    "launch_spot",
-)
+UNUSED_KEYS = (*SLURM_KEYS, "launch_spot")
 _JOIN_TIMEOUT = "jax_distributed_initialization_timeout"
 _WEEK_SECONDS = 7 * 24 * 3600
 

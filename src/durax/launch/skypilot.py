@@ -7,7 +7,7 @@ from typing import Any
 from durax.config import Config
 from durax.config.files import BUNDLED
 from durax.errors import RetryableError
-from durax.launch.checks import check_launch
+from durax.launch.checks import GKE_KEYS, SLURM_KEYS, check_launch
 from durax.launch.inputs import check_shared_storage
 from durax.launch.job import (
     FINAL_EXIT_CODES,
@@ -21,17 +21,6 @@ from durax.launch.job import (
 from durax.launch.machines import TpuSlice, is_tpu_name, machine_named, machines_to_launch
 from durax.launch.modules import unpacking_commands
 
-_UNUSED_KEYS = (
-    "launch_project",
-    "launch_zone",
-    "launch_namespace",
-    "launch_service_account",
-    "launch_volume_claim",
-    "launch_partition",
-    "launch_time_limit",
-    "launch_min_nodes",
-    "launch_spare_nodes",
-)
 # SkyPilot's names for GPUs, where they aren't ours.
 _GPU_NAMES = {
     "a100-40gb": "A100",
@@ -74,7 +63,7 @@ case $status in 0 | {final}) exit "$status" ;; *) exit 42 ;; esac
 def prepare(config: Config) -> Submission:
     launch = config.launch
     check_shared_storage(config)
-    resolved = check_launch(config, required=["launch_accelerator"], unused=_UNUSED_KEYS)
+    resolved = check_launch(config, required=["launch_accelerator"], unused=GKE_KEYS + SLURM_KEYS)
     name, secrets = job_name(config.run.run_name), _secrets(resolved)
     task: dict[str, Any] = {
         "name": name,

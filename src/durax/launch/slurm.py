@@ -11,7 +11,7 @@ from pathlib import Path
 
 from durax.config import Config
 from durax.config.config import absolute
-from durax.launch.checks import check_launch, trainable_sizes
+from durax.launch.checks import GKE_KEYS, check_launch, trainable_sizes
 from durax.launch.inputs import input_locations
 from durax.launch.job import (
     FINAL_EXIT_CODES,
@@ -24,15 +24,7 @@ from durax.launch.job import (
 )
 from durax.launch.machines import is_tpu_name, machines_to_launch
 
-_UNUSED_KEYS = (
-    "launch_project",
-    "launch_zone",
-    "launch_namespace",
-    "launch_service_account",
-    "launch_volume_claim",
-    "launch_queue",
-    "launch_spot",
-)
+_UNUSED_KEYS = (*GKE_KEYS, "launch_queue", "launch_spot")
 
 _SCRIPT = """\
 #!/bin/bash
