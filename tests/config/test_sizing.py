@@ -168,7 +168,7 @@ def test_config_and_plan_show_the_outcome_for_the_vocabulary_of_token_files(tmp_
     assert run_command(["config", *settings, "vocab_size=5000"]) == 0
     printed = capsys.readouterr().out
     assert f"total_tokens: {3 * plan['parameters']}  # tokens_per_parameter" in printed
-    assert re.search(r"base_emb_dim: \d+  # model_size", printed)
+    assert f"base_emb_dim: {plan['shape']['base_emb_dim']}  # model_size" in printed
     (tmp_path / "printed.yml").write_text(printed)
     assert parameter_count(load_config(tmp_path / "printed.yml").model) == plan["parameters"]
 

@@ -11,7 +11,7 @@ logger = logging.getLogger(__name__)
 def run(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
     config, _ = parse_with_config(parser, arguments)
     if (config.model_size or config.tokens_per_parameter) and not config.has_start:
-        from durax.train.phase_setup import with_vocabulary
+        from durax.train.resolve import with_vocabulary
 
         if config.vocab_size == -1 and config.train_files and config.is_default("tokenizer_path"):
             logger.info("The vocabulary is that of bytes. For token files, set vocab_size.")

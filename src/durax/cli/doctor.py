@@ -9,8 +9,7 @@ from durax.doctor import Check, hardware, output, training
 from durax.parallel import hosts
 from durax.parallel.mesh import create_mesh
 from durax.parallel.runtime import start_runtime
-from durax.train.phase_setup import with_vocabulary
-from durax.train.resolve import resolve
+from durax.train.resolve import resolve, with_vocabulary
 
 
 def run(parser: argparse.ArgumentParser, arguments: list[str]) -> int:

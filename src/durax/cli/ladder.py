@@ -28,7 +28,7 @@ from durax.report.history import History
 from durax.report.ladder import LadderRun, ladder_page
 from durax.report.scaling_law import CONFIDENCE, LossForecast, Point
 from durax.report.series import EVAL_LOSS
-from durax.train.phase_setup import with_vocabulary
+from durax.train.resolve import with_vocabulary
 
 logger = logging.getLogger(__name__)
 

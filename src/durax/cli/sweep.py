@@ -22,8 +22,7 @@ from durax.errors import DuraxError, InputError, Preempted
 from durax.report import formatting
 from durax.report.history import History
 from durax.train.config_diff import changed_settings
-from durax.train.phase_setup import with_vocabulary
-from durax.train.resolve import resolve
+from durax.train.resolve import resolve, with_vocabulary
 
 logger = logging.getLogger(__name__)
 

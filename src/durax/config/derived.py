@@ -15,7 +15,7 @@ _SMALL_RATE, _SHORT_ROW, _FEW_STEPS = 3e-3, 128, 300
 _RATE_TIMES_WIDTH = 3e-4 * 4096
 _LONGEST_ROW = 2048
 _BYTE_VOCABULARY, _SMALLEST_REAL_VOCABULARY = 258, 2048
-_FROM_SIZE = Origin("model_size", SetBy.DERIVED)
+FROM_SIZE = Origin("model_size", SetBy.DERIVED)
 _FROM_RATIO = Origin("tokens_per_parameter", SetBy.DERIVED)
 _BETTER = {
     "min": ("loss", "perplexity", "bits_per_byte", "error"),
@@ -107,7 +107,7 @@ def shape_settings(config: Sections) -> Settings:
     start = countable_model(config).model_copy(update={k: getattr(config.family, k) for k in free})
     model = sizing.sized(start, config.family, config.run.model_size, free)
     changed = (key for key in free if getattr(model, key) != getattr(config, key))
-    return {key: Setting(getattr(model, key), _FROM_SIZE) for key in changed}
+    return {key: Setting(getattr(model, key), FROM_SIZE) for key in changed}
 
 
 def length_settings(config: Sections) -> Settings:

@@ -15,7 +15,9 @@ from jax.sharding import AxisType, Mesh
 
 from durax.checkpoint.policy import AUTOSAVE_SECONDS, AUTOSAVES_TO_KEEP
 from durax.config import Config
+from durax.config.derived import FROM_SIZE
 from durax.config.schema import MESH_AXES
+from durax.config.sizing import SHAPE_KEYS
 from durax.data import hub
 from durax.data.workers import Limited, NotPreparedError
 from durax.errors import DuraxError
@@ -23,8 +25,7 @@ from durax.parallel.accelerators import peak_tflops
 from durax.plan.failures import OTHER_SIZES, GoodputEstimate, estimate_goodput
 from durax.plan.hardware import Chips
 from durax.train.dry_run import DryRun, dry_run
-from durax.train.phase_setup import with_vocabulary
-from durax.train.resolve import newest_manifest
+from durax.train.resolve import newest_manifest, with_vocabulary
 from durax.train.schedule import RunSchedule, Span
 from durax.train.step import TrainStep
 
@@ -55,6 +56,7 @@ class CampaignPlan:
     """With no length to go by, it has no phases and its totals are None."""
 
     parameters: int
+    shape: dict[str, int]  # the keys that model_size has set
     chips: int
     peak_of: str  # the device whose peak rate the chip-hours assume
     peak_tflops: float
@@ -174,6 +176,7 @@ def plan_campaign(ahead: Forecast, chips: Chips, step: TrainStep | None = None) 
     ]
     return CampaignPlan(
         parameters=step.model.parameter_count,
+        shape={k: getattr(config, k) for k in SHAPE_KEYS if config.origins[k] == FROM_SIZE},
         chips=chips.devices,
         peak_of=peak_of,
         peak_tflops=peak,

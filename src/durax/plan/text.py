@@ -15,6 +15,8 @@ def campaign_text(campaign: CampaignPlan) -> str:
         "Parameters": f"{campaign.parameters:,}",
         "Checkpoint": _size(campaign.checkpoint_bytes),
     }
+    if campaign.shape:
+        rows["From model_size"] = " ".join(f"{key}={size}" for key, size in campaign.shape.items())
     if campaign.phases:
         rows["Storage at the end"] = (
             f"{_size(campaign.storage_bytes)} in {campaign.checkpoints_kept:,} checkpoint(s)"

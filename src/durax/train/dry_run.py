@@ -10,8 +10,7 @@ from durax.config.division import rows_per_step
 from durax.config.phases import read_phases
 from durax.data.datasets import load_data_of_phases
 from durax.data.workers import Engine, run_locally
-from durax.train.phase_setup import with_vocabulary
-from durax.train.resolve import begin, newest_manifest, resume
+from durax.train.resolve import begin, newest_manifest, resume, with_vocabulary
 from durax.train.resume import RunProgress, trunk_progress
 from durax.train.schedule import RunSchedule, Span
 

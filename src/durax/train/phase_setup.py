@@ -19,12 +19,12 @@ from durax.config.phases import Phase, read_phases
 from durax.config.settings import DEFAULT
 from durax.data.datasets import Dataset, load_data_of_phases
 from durax.data.sources.source import is_mixture
-from durax.data.tokenizer import load_tokenizer
 from durax.eval.evaluator import Evaluator, evaluating_phase, load_evaluator
 from durax.model.execution import Execution
 from durax.parallel.mesh import create_mesh
 from durax.parallel.watchdog import Work
 from durax.train.recovery import devices_at_full_size
+from durax.train.resolve import with_vocabulary
 from durax.train.schedule import Span
 from durax.train.step import TrainStep
 
@@ -92,14 +92,6 @@ class PhaseSetup:
         self.programs.needed()
         if self.evaluator:
             _ = self.evaluator.compilation
-
-
-def with_vocabulary(config: Config, vocab_size: int | None = None) -> Config:
-    """The config with `vocab_size` known: the data's if it is given, or else the tokenizer's."""
-    if config.model.vocab_size != -1:
-        return config
-    size = vocab_size or load_tokenizer(config.data).vocab_size
-    return config.updated({"vocab_size": size}, "the tokenizer")
 
 
 def set_up_phases(

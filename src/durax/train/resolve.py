@@ -21,7 +21,7 @@ from durax.config.settings import DEFAULT, Setting
 from durax.config.stored import kept_values
 from durax.convert.adoption import adopt, cannot_change, is_same_path, names_start, where_the_run_is
 from durax.convert.kept_tokenizer import kept_tokenizer, stand_in
-from durax.data.tokenizer import copy_in_store
+from durax.data.tokenizer import copy_in_store, load_tokenizer
 
 if TYPE_CHECKING:
     from durax.convert.maxtext import MaxTextCheckpoint
@@ -39,6 +39,14 @@ def resolve(config: Config) -> Config:
     config = where_the_run_is(config)
     manifest = newest_manifest(config.run_dir) if config.checkpoint.enable_checkpointing else None
     return resume(config, manifest.config) if manifest else begin(config)[0]
+
+
+def with_vocabulary(config: Config, vocab_size: int | None = None) -> Config:
+    """The config with `vocab_size` known: the data's if it is given, or else the tokenizer's."""
+    if config.model.vocab_size != -1:
+        return config
+    size = vocab_size or load_tokenizer(config.data).vocab_size
+    return config.updated({"vocab_size": size}, "the tokenizer")
 
 
 def newest_manifest(run_dir: str) -> Manifest | None:

@@ -253,6 +253,7 @@ class Trainer:
             total_steps=self._state.schedule.total_steps,
             devices=self._state.setup.mesh.size,
             processes=jax.process_count(),
+            parameters=self._state.setup.train_step.model.parameter_count,
         )
         self._started = None
         self._callbacks.call("on_fit_start", state="compiling", reason=None)
