@@ -32,7 +32,11 @@ _MESSAGES = {
     "stall": ("warning", "has stalled", "It has waited {seconds} s for {waiting_for}"),
     "save_failed": ("failure", "could not save", "{cause}"),
     "recovery": ("info", "has recovered", "{cause}: on {nodes} node(s) after {seconds} s"),
-    "straggler": ("warning", "has a straggler", "Process {process} on {host}: slow {cause}"),
+    "straggler": (
+        "warning",
+        "has a straggler",
+        "Process {process} on {host}: slow {cause}, {activity}",
+    ),
     "slowdown": ("warning", "has slowed down", "A step takes {seconds} s, up from {usual_seconds}"),
     "completed": ("success", "has finished", "Completed"),
     "early_stopping": ("success", "has finished", "The monitored metric no longer improved"),

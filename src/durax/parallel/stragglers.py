@@ -42,11 +42,11 @@ Suspect = dict[str, Any]  # the fields of a `straggler` event
 
 
 class Suspects:
-    """Names a host that was the slow one in several of the last four comparisons, and only once."""
+    """Names a host that was the slow one in several of the last six comparisons, and only once."""
 
     def __init__(self, emit: Callable[..., None], activity: str, strikes: int = 2) -> None:
         self._emit, self._activity, self._strikes = emit, activity, strikes
-        self._recent: collections.deque[int | None] = collections.deque(maxlen=4)
+        self._recent: collections.deque[int | None] = collections.deque(maxlen=6)
         self._named: set[int | None] = set()
 
     def add(self, step: int, suspect: Suspect | None) -> None:

@@ -7,7 +7,7 @@ import time
 from durax.data.batch import Batch
 from durax.errors import DuraxError
 from durax.eval.scoring import GaveUp
-from durax.parallel import hosts, signals
+from durax.parallel import hosts, signals, stragglers
 from durax.parallel.watchdog import Watchdog
 from durax.train.callbacks import CallbackList
 from durax.train.divergence import Diverged
@@ -38,6 +38,7 @@ class Loop:
         self._saver = Saver(run, callbacks.state_dict)
         self.flags = StopFlags(run.state.setup.mesh, self._own_flags)
         self.watchdog = Watchdog(run.state.config, self.record_stall, self._before_exit)
+        self._times = stragglers.StepTimes(run.events.emit, run.state.setup.mesh)
         self._until = math.inf
         self._show_restored_state()
 
@@ -71,6 +72,7 @@ class Loop:
                     self._evaluate()
                 self._prefetch(batches)
                 self._announce_checkpoints(wait=False)
+                self._look_for_stragglers()
                 self.flags.exchange()
                 if self._evaluation_is_due():  # on a request that has just come in
                     self._evaluate()
@@ -93,6 +95,7 @@ class Loop:
             saved_for, reason = reason, self._agree_on_ending()
         if self._state.step == self._last_step:
             self._saver.mark_last_step_good()
+        self._times.finish()
         return reason
 
     # ---- Step
@@ -126,7 +129,7 @@ class Loop:
     def _prefetch(self, batches: Prefetcher) -> None:
         self.watchdog.note("training", f"the data of the steps after {self._state.step}")
         if not self._callbacks.failure:
-            with self._callbacks.failing_after_a_save():
+            with self._callbacks.failing_after_a_save(), self._times.timing(stragglers.DATA):
                 batches.fetch(give_up=lambda: signals.received() > 0)
 
     def _train_step(self, batch: Batch) -> None:
@@ -136,6 +139,11 @@ class Loop:
         self.watchdog.note("training", f"step {step}")
         self._run.lock.check()
         self._metrics.running.append(RunningStep(step, train_step, started, state.advance(batch)))
+
+    def _look_for_stragglers(self) -> None:
+        self._times.end_step([each.results["loss"] for each in self._metrics.running])
+        if self.flags.take("compare_hosts"):
+            self._times.compare(self._state.step)
 
     # ---- Log
 
@@ -156,13 +164,14 @@ class Loop:
         self.watchdog.note("training", f"step {self._metrics.running[0].step} and its callbacks")
         step, metrics = self._metrics.read(state.schedule)
         state.record_step(step, metrics)
-        self._callbacks.call(
-            "on_step_end",
-            step=step,
-            epoch=metrics.get("data/epochs", 0.0),
-            metrics=state.progress.metrics,
-            seconds_left=(state.schedule.total_steps - step) * self._metrics.seconds_per_step,
-        )
+        with self._times.timing(stragglers.CALLBACKS):
+            self._callbacks.call(
+                "on_step_end",
+                step=step,
+                epoch=metrics.get("data/epochs", 0.0),
+                metrics=state.progress.metrics,
+                seconds_left=(state.schedule.total_steps - step) * self._metrics.seconds_per_step,
+            )
         if not self._has_evaluations():
             self._check_monitored(metrics)
         state.check_for_divergence(step, metrics)
@@ -182,7 +191,7 @@ class Loop:
                 self._metrics.write()
 
     def _write_metrics(self) -> None:
-        with self._callbacks.failing_after_a_save():
+        with self._callbacks.failing_after_a_save(), self._times.timing(stragglers.LOGS):
             self.record_logged()
             self._metrics.write()
 
@@ -306,7 +315,7 @@ class Loop:
         timers = self._run.checkpointer.timers()
         requests = self._requests.take_save_and_evaluation()
         stop = self._requests.stop.is_set()
-        return Flags(signals.received(), stop, exit_code, *timers, *requests)
+        return Flags(signals.received(), stop, exit_code, *timers, *requests, self._times.is_due())
 
     def _is_interrupted(self) -> bool:
         return bool(self.flags.agreed.failed or self.flags.agreed.signal)

@@ -20,6 +20,7 @@ class Flags(NamedTuple):
     timed_backup: int = 0
     save_requested: int = 0
     evaluation_requested: int = 0
+    compare_hosts: int = 0
 
 
 class Requests:
