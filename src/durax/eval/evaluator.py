@@ -73,9 +73,11 @@ class Evaluator:
     @functools.cached_property
     def parts(self) -> dict[str, str]:
         """What can be scored by itself, by name, each with a digest of its data."""
-        data: dict[str, Any] = {task.name: task.items for task in self._tasks}
+        data: dict[str, Any] = {}
         if self._held_out:
             data[HELD_OUT] = [(domain.name, domain.digest) for domain in self._held_out.domains]
+        for task in self._tasks:  # the tokens' count stands for the tokenizer
+            data[task.name] = task.items, sum(request.size for request in task.requests)
         return {name: f"{zlib.crc32(repr(own).encode()):08x}" for name, own in data.items()}
 
     def metric_names(self, part: str) -> list[str]:
@@ -210,6 +212,11 @@ def open_trained(config: Config) -> tuple[Config, AnyModel, Weights]:
     """Outside a run: the config with the weights' settings, their model, and the unread weights."""
     start_runtime(config)
     config, weights = select_weights(config)
+    return *model_for(config, weights), weights
+
+
+def model_for(config: Config, weights: Weights) -> tuple[Config, AnyModel]:
+    """On the devices that are here, with the config that fits them."""
     if weights.checkpoint and not config.execution.batch_devices:
         # So a device here takes as many rows at once as one of the run's did.
         config = config.updated({"batch_devices": _devices_of_run(weights.checkpoint)}, DEFAULT)
@@ -219,7 +226,7 @@ def open_trained(config: Config) -> tuple[Config, AnyModel, Weights]:
         logger.info("The config's mesh doesn't fit the devices here. Using FSDP over all.")
         config = unsharded(config)
         mesh = create_mesh(config)
-    return config, load_model(config, mesh), weights
+    return config, load_model(config, mesh)
 
 
 def evaluator_for(config: Config, model: AnyModel, weights: Weights) -> Evaluator:
@@ -229,7 +236,7 @@ def evaluator_for(config: Config, model: AnyModel, weights: Weights) -> Evaluato
     if checkpoint := weights.checkpoint:
         sources = (checkpoint.progress.get("data") or {}).get("sources", [])
         documents: Any = [] if any(source["name"] == "documents" for source in sources) else None
-        evaluator = load_evaluator(config, model, documents, _batch_rows_of_run(config, checkpoint))
+        evaluator = load_evaluator(config, model, documents, batch_rows_of_run(config, checkpoint))
     else:
         evaluator = load_evaluator(config, model, [] if config.evaluation.eval_tasks else None)
     if evaluator is None:
@@ -239,7 +246,7 @@ def evaluator_for(config: Config, model: AnyModel, weights: Weights) -> Evaluato
     return evaluator
 
 
-def _batch_rows_of_run(config: Config, checkpoint: SavedCheckpoint) -> int:
+def batch_rows_of_run(config: Config, checkpoint: SavedCheckpoint) -> int:
     """The rows of each of `eval_steps` when the run evaluated these weights."""
     phases = read_phases(config.updated(stored(checkpoint.manifest.config), checkpoint.path))
     begun = checkpoint.progress.get("course", {}).get("phases") or phases

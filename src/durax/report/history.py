@@ -12,12 +12,16 @@ import yaml
 
 from durax import storage
 from durax.config import ModelConfig, counting, stored
+from durax.config.files import default_config
+from durax.config.phases import PHASE_KEYS
+from durax.config.settings import DEFAULT, Setting
 from durax.errors import InputError
 from durax.logging import iterate_json_lines, read_events
 from durax.logging.events import EVENTS_FILE
 from durax.logging.json_lines import plain
 from durax.report import goodput
 from durax.report.goodput import GOING_BACK, Attempt, Event
+from durax.report.scores import with_stored_scores
 from durax.report.series import (
     EMPTY,
     EVAL_SECONDS,
@@ -77,10 +81,11 @@ class History:
             self.attempts, events, self.all_losses, logged.get(EVAL_SECONDS, EMPTY)
         )
         restarts = goodput.Restarts(self.attempts, events)
-        self.series = {
+        lasting = {
             name: series.where(restarts.lasted(series)).last_of_each_step()
             for name, series in logged.items()
         }
+        self.series = with_stored_scores(run_dir, lasting, restarts)
         went_on_from = restarts.steps[np.isfinite(restarts.steps)]
         self.step = int(max([0, *went_on_from[-1:], *self.metric(LOSS).steps[-1:]]))
         self.phases = _find_phases(self.events("phase"), self.step)
@@ -131,7 +136,10 @@ class History:
         """The settings of each phase up to the current one. A phase inherits the one before's."""
         found = [self.settings]
         for phase in self.settings.get("phases") or ():
-            found.append(found[-1] | phase)
+            # A phase's values are stored as text, and have to compare with the others.
+            text = {key: Setting(phase[key], DEFAULT) for key in PHASE_KEYS if key in phase}
+            typed = default_config().unchecked(text)[0].values()
+            found.append(found[-1] | phase | {key: typed[key] for key in text})
             if self.phases and phase.get("name") == self.phases[-1].name:
                 break
         return found[1:] or found
