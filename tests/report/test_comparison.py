@@ -1,5 +1,6 @@
 import json
 
+import numpy as np
 import pytest
 
 from durax.cli.main import run_command
@@ -164,3 +165,38 @@ def test_a_browser_overlays_five_runs_by_each_measure(tmp_path, steps, ends):
     assert len(page.source) < 500_000
     found = ask_browser(tmp_path, page, PROBE)
     assert found == {"ends": ends, "overlaps": [], "colours": 5, "maps": 5, "overflow": 0}
+
+
+def test_branches_are_drawn_from_their_trunk_and_differ_in_few_keys(tmp_path):
+    main = {"name": "main", "tokens": "1e9", "max_target_length": "64", "train_files": "a" * 500}
+    place = {"base_output_directory": "/moved/away", "run_name": "trunk", "phases": [main]}
+    trunk = Story(tmp_path / "trunk", "trunk", settings=place).start().emit("phase", name="main")
+    trunk.train(20).evaluate(4).train(20).evaluate(3).end()
+
+    def branch(name, parent, step, **keys):
+        phases = [*parent.settings["phases"], {"name": name, "steps": "10"} | keys]
+        start = f"/moved/away/{parent.name}/checkpoints/{step}"
+        settings = place | {"run_name": name, "phases": phases, "load_full_state_path": start}
+        story = Story(tmp_path / name, name, step + 10, settings)
+        story.now, story.saved = parent.now + 100, [step]
+        return story.start().emit("phase", name=name).train(10).evaluate(2 - step / 100).end()
+
+    cool = branch("cool", trunk, 30, learning_rate_final_fraction="0", max_target_length="64")
+    page = Page(trunk, cool, branch("twig", cool, 35, learning_rate="3e-3"))
+    assert page.summary["differences"] == {
+        "started_from": ["cool at step 35", "trunk at step 30", "scratch"],
+        "steps": [45, 40, 100],
+        "learning_rate_final_fraction": [0, 0, 0.1],
+    }
+
+    def points(path):
+        return np.array(path.strip("M").removesuffix("h0").split(), float).reshape(-1, 2)
+
+    # In each of the three measures of progress, the first figure is the evaluation loss.
+    for measure in range(3):
+        trunk_line = points(page.paths("line c2")[3 * measure])
+        cool_fork = points(page.paths("line c1")[6 * measure])
+        twig_fork = points(page.paths("line c0")[6 * measure])
+        for fork, line in (cool_fork, trunk_line), (twig_fork, cool_fork):
+            assert fork[0] == pytest.approx(line.mean(axis=0), abs=0.02)
+            assert fork[0, 0] < fork[1, 0]

@@ -17,9 +17,10 @@ from durax.redaction import without_passwords
 
 COMMANDS = {
     "train": "Train, or resume the run if it has a checkpoint.",
+    "branch": "Train on from another run's checkpoint, in a run beside it.",
     "config": "Print the resolved config, with the origin of each value that isn't a default.",
     "prepare": "Tokenize ahead of training.",
-    "eval": "Evaluate load_parameters_path, or else the run's latest checkpoint.",
+    "eval": "Evaluate load_parameters_path, or the run's latest checkpoint, or --all of them.",
     "generate": "Sample text from the same weights.",
     "export": "Write the same weights as a Hugging Face model folder.",
     "average": "Write the mean of several checkpoints' weights.",
@@ -38,7 +39,7 @@ COMMANDS = {
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     arguments = sys.argv[1:] if arguments is None else arguments
-    if arguments and arguments[0] in ("train", "doctor"):
+    if arguments and arguments[0] in ("train", "branch", "doctor"):
         restart_with_huge_pages()
     _configure_logging()
     distributed.own_process()

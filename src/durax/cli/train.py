@@ -16,7 +16,10 @@ def run(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
     if distributed.owns_process():
         signals.exit_unless_caught()  # before a fit there is nothing to save
     config, _ = parse_with_config(parser, arguments)
+    return train(config)
 
+
+def train(config: Config) -> int:
     import jax
 
     from durax.parallel.runtime import start_runtime

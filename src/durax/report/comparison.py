@@ -21,6 +21,11 @@ FORMAT_VERSION = 1
 _PLACE_KEYS = ("run_name", "base_output_directory", "config_version")
 # Within a run, a digest tells whether the held-out data has changed. Between runs, these do.
 _HELD_OUT_KEYS = ("eval_files", "hf_path", "hf_name", "hf_data_dir", "hf_eval_split")
+# Between a trunk and its branches these always differ, and `started_from` and `steps` say how.
+_COURSE_KEYS = """
+    phases name tokens total_tokens tokens_per_parameter load_full_state_path load_parameters_path
+    forecast
+""".split()
 _TOKENIZER_KEYS = ("tokenizer_path", "add_bos", "add_eos")
 
 
@@ -33,6 +38,13 @@ class ComparedRun:
     # Runs are ranked together only if these are equal. Settings that all runs share are left out.
     scored_with: dict[str, Any]
     rank: int | None = None  # None without a score, or if the run has diverged
+    trunk: "ComparedRun | None" = None  # the run that it branched from, if that is compared too
+
+    @property
+    def first_step(self) -> int:
+        """The step that it began from."""
+        steps = (attempt.first_step for attempt in self.history.attempts)
+        return next((step for step in steps if step is not None), 0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,8 +56,22 @@ class Comparison:
     def differences(self) -> dict[str, list[Any]]:
         """For each key that differs, every run's value; None for a run without a config."""
         settings = [run.history.settings for run in self.runs]
+        if any(own.get("load_full_state_path") for own in settings):
+            settings = [self._settings_among_branches(run) for run in self.runs]
         keys = dict.fromkeys(key for own in settings for key in own if key not in _PLACE_KEYS)
         return {key: [own.get(key) for own in settings] for key in _differing(keys, settings)}
+
+    def _settings_among_branches(self, run: ComparedRun) -> dict[str, Any]:
+        """Those of its latest phase, in place of a list of phases that repeats the trunk's."""
+        if not (own := run.history.settings):
+            return {}
+        start = own["load_full_state_path"] or own["load_parameters_path"] or "scratch"
+        if run.trunk:
+            start = f"{run.trunk.label} at step {run.first_step:,}"
+        latest = run.history.phase_settings()[-1] | {"steps": run.history.summary()["total_steps"]}
+        shown = {"started_from": start} | {k: v for k, v in latest.items() if k not in _COURSE_KEYS}
+        is_related = own["load_full_state_path"] or any(each.trunk is run for each in self.runs)
+        return shown if is_related or not own["phases"] else shown | {"phases": own["phases"]}
 
     def summary(self) -> dict[str, Any]:
         own_fields = ("label", "rank", "scored_with", "last", "best")
@@ -86,7 +112,20 @@ def compare(run_dirs: Sequence[str]) -> Comparison:
         best = choose_best(scores.finite().values, default=math.nan)
         scored_with = {key: own.get(key) for key in keys}
         runs.append(ComparedRun(label, history, scores.last(), best, scored_with))
+    for run in runs:
+        run.trunk = next((other for other in runs if _is_trunk(other.history, run.history)), None)
     return Comparison(_ranked(runs, mode), metric, mode)
+
+
+def _is_trunk(trunk: History, branch: History) -> bool:
+    """Their folder may have moved since, and a later run may have taken the trunk's name."""
+    folder_then = "/".join(
+        str(trunk.settings.get(k)) for k in ("base_output_directory", "run_name")
+    )
+    start = f"{branch.settings.get('load_full_state_path')}/"
+    if not (start.startswith((f"{trunk.directory}/", f"{folder_then}/")) and trunk.attempts):
+        return False
+    return any(trunk.attempts[0].started < first.started for first in branch.attempts[:1])
 
 
 def _ranked(runs: Sequence[ComparedRun], mode: str) -> list[ComparedRun]:
@@ -109,7 +148,7 @@ def _ranked(runs: Sequence[ComparedRun], mode: str) -> list[ComparedRun]:
 def _keys_that_define(metric: str) -> list[str]:
     keys = [*keys_that_void_scores(metric), *_HELD_OUT_KEYS]
     if metric.endswith(("loss", "perplexity")):
-        return keys
+        return [key for key in keys if key != "eval_fewshot"]
     # Bits per byte and accuracies are not per token, and exist to compare tokenizers by.
     return [key for key in keys if key not in _TOKENIZER_KEYS]
 

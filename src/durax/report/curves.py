@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from durax.report.comparison import Comparison
+from durax.report.comparison import ComparedRun, Comparison
 from durax.report.formatting import count, measurement, quantity, shorten, step_range
 from durax.report.history import History
 from durax.report.plot import (
@@ -210,22 +210,43 @@ def overlays(comparison: Comparison, measure: str) -> list[Plot]:
 
 
 def _overlay(comparison: Comparison, name: str, measure: str) -> Plot | None:
-    is_wide, lines = name == comparison.metric, []
+    is_wide, by_run = name == comparison.metric, {}
     for place, run in enumerate(comparison.runs):
         series = run.history.metric(name)
-        xs = _progress(run.history, series, measure)
+        xs = _progress(run, series, measure)
         if (known := np.isfinite(xs)).any():
             bins = series.where(known).binned(MOST_POINTS // (2 if is_wide else 4))
             steps = (bins.first_steps + bins.last_steps) / 2
             xs = np.interp(steps, series.steps[known], xs[known])
-            lines.append(_OverlaidLine(colour(place), shorten(run.label), xs, steps, bins.means))
-    if not lines:
+            by_run[run.label] = _OverlaidLine(
+                colour(place), shorten(run.label), xs, steps, bins.means
+            )
+    if not (lines := list(by_run.values())):
         return None
     end, ticks = max(line.xs[-1] for line in lines), 10 if is_wide else 5
     x = time_axis(end, ticks - 2) if measure == "time" else linear_axis(0, end, ticks, smallest=1)
-    plot = Plot(_TITLES.get(name, name), x, _shared_axis(name, lines), "wide" if is_wide else "")
+    paths = _paths_from_the_start(comparison, by_run)
+    y = _shared_axis(name, [values for _, _, values in paths.values()])
+    plot = Plot(_TITLES.get(name, name), x, y, "wide" if is_wide else "")
+    for label, line in by_run.items():
+        if first := paths[label].shape[1] - len(line.xs):  # a branch, whose fork comes before that
+            plot.line(line.kind, *paths[label][1:, first - 1 : first + 1])
     _draw_lines(plot, lines)
     return plot
+
+
+def _paths_from_the_start(
+    comparison: Comparison, lines: dict[str, _OverlaidLine]
+) -> dict[str, np.ndarray]:
+    """Each line's steps, xs and values. A branch's come after its trunk's, up to their fork."""
+    paths = {label: np.array([line.steps, line.xs, line.values]) for label, line in lines.items()}
+    for run in sorted(comparison.runs, key=lambda run: run.first_step):
+        trunk = paths.get(run.trunk.label) if run.trunk else None
+        if trunk is not None and run.label in paths and trunk[0, 0] <= run.first_step:
+            fork = [np.interp(run.first_step, trunk[0], row) for row in trunk]
+            before = trunk[:, trunk[0] < run.first_step]
+            paths[run.label] = np.column_stack([before, fork, paths[run.label]])
+    return paths
 
 
 def _draw_lines(plot: Plot, lines: Sequence[_OverlaidLine]) -> None:
@@ -238,26 +259,29 @@ def _draw_lines(plot: Plot, lines: Sequence[_OverlaidLine]) -> None:
     places = np.unique(np.concatenate([line.xs for line in noted]))
     for at in places[:: -math.ceil(len(places) / _MOST_OVERLAY_NOTES)]:
         for line in noted:
-            if at <= line.xs[-1]:
+            if line.xs[0] <= at <= line.xs[-1]:
                 nearest = np.abs(line.xs - at).argmin()
                 value, step = line.values[nearest], count(line.steps[nearest])
                 plot.note(at, value, f"{line.label}: {measurement(value)} at step {step}")
 
 
-def _progress(history: History, series: Series, measure: str) -> np.ndarray:
-    """How far the run had come at each of the series' steps."""
+def _progress(run: ComparedRun, series: Series, measure: str) -> np.ndarray:
+    """How far the run had come at each of the series' steps. A branch counts on from its trunk."""
+    history, before = run.history, 0.0
     if measure == "steps":
         return series.steps
     if measure == "tokens":
         return history.tokens_at(series.steps)
+    if run.trunk and len((losses := run.trunk.history.metric(LOSS)).steps):
+        before = np.interp(run.first_step, losses.steps, _progress(run.trunk, losses, measure))
     if history.intervals:
-        return RunClock(history.intervals).elapsed(series.times)
+        return before + RunClock(history.intervals).elapsed(series.times)
     return series.times - np.fmin.reduce(history.all_losses.times, initial=np.inf)
 
 
-def _shared_axis(name: str, lines: Sequence[_OverlaidLine]) -> Axis:
+def _shared_axis(name: str, lines: Sequence[np.ndarray]) -> Axis:
     """Neither the first steps' plunge nor a run that blew up may flatten the other curves."""
-    finite = [line.values[np.isfinite(line.values)] for line in lines]
+    finite = [values[np.isfinite(values)] for values in lines]
     if not (finite := [values for values in finite if len(values)]):
         return linear_axis(0, 1)
     low, high = min(map(np.min, finite)), max(map(np.max, finite))

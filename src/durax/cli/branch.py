@@ -1,0 +1,42 @@
+import argparse
+import re
+
+from durax.cli.train import train
+from durax.config import load_config_from_arguments
+from durax.parallel import distributed, signals
+from durax.train.branch import branch_config
+
+
+def run(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
+    if distributed.owns_process():
+        signals.exit_unless_caught()
+    parser.add_argument("checkpoint", metavar="CHECKPOINT", help="or a run folder, for its newest")
+    parser.add_argument(
+        "settings",
+        nargs="*",
+        metavar="key=value",
+        help="run_name, steps or tokens, and whatever is to differ from the trunk",
+    )
+    parser.add_argument(
+        "--dry-run", action="store_true", help="print its config, for `durax plan` or `launch`"
+    )
+    options = parser.parse_intermixed_args(arguments)
+    start = f"load_full_state_path={options.checkpoint.replace('$', '$$')}"
+    settings = (re.sub("^tokens=", "total_tokens=", word) for word in options.settings)
+    given = load_config_from_arguments([start, *settings])
+    config = branch_config(given)
+    if options.dry_run:
+        print(config.to_yaml(), end="")
+        return 0
+
+    from durax.parallel import hosts
+    from durax.parallel.runtime import start_runtime
+    from durax.train.startup import alerting_of_failure
+
+    with alerting_of_failure(config):
+        start_runtime(config)
+    # A trunk that trains may have saved again between one process's look and another's.
+    path = hosts.from_leader("the branch's start", config.load_full_state_path)
+    if path != config.load_full_state_path:
+        config = branch_config(given.replace(load_full_state_path=path))
+    return train(config)
