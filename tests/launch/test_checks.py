@@ -54,6 +54,11 @@ def test_every_launcher_refuses_it(launcher, settings, message, refusal):
     assert message in refusal(launcher, **settings)
 
 
+def test_a_rented_machine_without_an_image_has_no_local_data(refusal):
+    settings = {"launch_image": "", "launch_check_storage": True, "train_files": "web"}
+    assert "the job gets no local files" in refusal("skypilot", **settings)
+
+
 def test_cpu_nodes_divide_a_batch_too(refusal, monkeypatch):
     monkeypatch.delenv("JAX_NUM_CPU_DEVICES")
     assert "among 4" in refusal("slurm", launch_accelerator="", global_batch_size=6)
@@ -70,6 +75,7 @@ def test_cpu_nodes_divide_a_batch_too(refusal, monkeypatch):
         ({"eval_tasks": ["arc.jsonl"]}, "no JSON Lines or Parquet file matches"),
         ({"tokenizer_path": "./tokenizer"}, "doesn't exist"),
         ({"load_parameters_path": "weights"}, "there is nothing there"),
+        ({"base_output_directory": "web/a.txt/runs"}, "can't write in"),
         ({"load_full_state_path": "trunk"}, "there is nothing there"),
     ],
 )

@@ -102,22 +102,28 @@ def check_shared_storage(config: Config, mount: str = "") -> None:
                 key,
             )
     for key, locations in input_locations(config).items():
-        if not all(map(is_shared, locations)):
-            logger.warning(
-                "%s names local files; the job finds them only if the image has them", key
-            )
+        if all(map(is_shared, locations)):
+            continue
+        if config.launch.launch_check_storage and not config.launch.launch_image:
+            raise config.error(f"the job gets no local files. Use a bucket. {_IF_UNSEEN}", key)
+        logger.warning("%s names local files; the job finds them only if the image has them", key)
 
 
 def _as_trained(config: Config, can_see: Callable[[str], bool]) -> tuple[Config, bool]:
     """The config as `train` resolves it, and whether the run resumes."""
     if not can_see(config.run_dir):
         return config, False
+    if folder := storage.local_path(config.run_dir):
+        nearest = next(each for each in (folder, *folder.parents) if os.path.exists(each))
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+            raise config.error(f"can't write in {nearest}. {_IF_UNSEEN}", "base_output_directory")
     if config.checkpoint.enable_checkpointing and (manifest := newest_manifest(config.run_dir)):
         return resume(config, manifest.config), True
     state = config.load_full_state_path
-    # Reading any other start takes JAX.
-    is_open = can_see(state) and is_durax_checkpoint(state) if state else True
-    return begin(config)[0] if is_open and not config.load_parameters_path else config, False
+    is_branch = state and can_see(state) and is_durax_checkpoint(state)
+    if (state or config.load_parameters_path) and not is_branch:
+        return config, False  # reading any other start takes JAX
+    return begin(config)[0], False
 
 
 def _check_seen(config: Config, seen: dict[str, list[str]]) -> None:

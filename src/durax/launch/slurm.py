@@ -83,7 +83,8 @@ def prepare(config: Config) -> Submission:
     options += ["--exclusive", "--requeue" if launch.launch_max_restarts else "--no-requeue"]
     options += ["--no-kill"] if outlives_nodes else []
     # The nodes share this folder and this Python, so relative paths keep their meaning.
-    program, srun_options, folders = [sys.executable, "-m", "durax"], [], []
+    program = [sys.executable, "-m", "durax"]
+    srun_options, folders = list[str](), list[str]()
     if launch.launch_image:
         folders = _written_folders(resolved)
         program, srun_options = _in_container(resolved, _mounts(resolved, folders), gpus > 0)
@@ -123,7 +124,7 @@ def _in_container(config: Config, mounts: list[str], has_gpus: bool) -> tuple[li
             raise config.error(problem, "launch_image")
     # Enroot wants a `#` after the registry.
     name = absolute(image) if is_file else re.sub(r"^([^/#]*[.:][^/#]*)/", r"\1#", image)
-    pyxis = {
+    pyxis: dict[str, object] = {
         "container-image": name,
         "container-mounts": ",".join(f"{folder}:{folder}" for folder in mounts),
         "container-workdir": here,
@@ -149,9 +150,8 @@ def _mounts(config: Config, written: list[str]) -> list[str]:
             folders.add(folder.rstrip("/"))
     for folder in folders:
         if re.search("[,:]", folder):
-            raise config.error(
-                f"a container can't mount {folder}, for its `,` or `:`", "launch_image"
-            )
+            problem = f"a container can't mount {folder}, which has a `,` or `:`"
+            raise config.error(problem, "launch_image")
     return sorted(filter(None, folders))
 
 
