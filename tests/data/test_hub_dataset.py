@@ -97,6 +97,7 @@ def train(folder, steps, **settings):
         ({"hf_name": "de"}, "", [4]),
         ({}, "en*/*00000-of-00001.json", [3, 2]),
         ({"hf_data_dir": "en"}, "*.00001-of-*", [1]),
+        ({}, "./en/../**/c4-de**", [4]),
     ],
 )
 def test_only_the_chosen_files_are_downloaded_and_read(tmp_path, hub, settings, files, numbers):

@@ -19,6 +19,8 @@ COMMANDS = {
     "train": "Train, or resume the run if it has a checkpoint.",
     "branch": "Train on from another run's checkpoint, in a run beside it.",
     "config": "Print the resolved config, with the origin of each value that isn't a default.",
+    "tokenizer": "Train a byte-level BPE tokenizer on a sample of the data.",
+    "inspect": "Count the data's tokens and duplicates, and find held-out text in it.",
     "prepare": "Tokenize ahead of training.",
     "eval": "Evaluate load_parameters_path, or the run's latest checkpoint, or --all of them.",
     "generate": "Sample text from the same weights.",

@@ -25,7 +25,7 @@ from durax.data.sources.source import Selection, Source
 from durax.data.store import checksums, document_index
 from durax.data.store.folder import ShardFolder
 from durax.data.store.reader import Extent, StoreReader
-from durax.errors import RetryableError
+from durax.errors import InputError, RetryableError
 
 # Part of a catalog's name, so another version's is never opened. One can always be made again.
 CATALOG_VERSION = 2
@@ -102,6 +102,11 @@ class Corpus:
         self.reader, self._repair = StoreReader(cache_dir), repair
         self.place = functools.lru_cache(_REMEMBERED_PARTS)(self._place)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker on another machine gets the tokens, and no way to their source."""
+        nothing = SequenceSource(self.source.name, self.source.weight, ())
+        return Corpus, (nothing, self.options, self.catalog, self.cache_dir, _refuse_repair)
+
     def rename(self, name: str) -> None:
         self.source = dataclasses.replace(self.source, name=name)
 
@@ -171,6 +176,12 @@ class Corpus:
             tokens = Extent(location, int(part["offset"]), size, sums, repair, is_in_store=False)
         index = Extent(folder.index(number), 0, index_size, index_sums, repair)
         return PlacedPart(folder, tokens, index, dtype)
+
+
+def _refuse_repair(folder_key: str, number: int) -> None:
+    raise InputError(
+        f"Ray's workers only read. Delete shards/{folder_key}, and run `durax prepare`."
+    )
 
 
 def save_if_allowed(location: str, content: bytes) -> None:

@@ -9,7 +9,6 @@ import functools
 import json
 import logging
 import os
-import re
 import tempfile
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,7 +20,6 @@ from durax.data import hub
 from durax.data.files import digest_of
 from durax.errors import DuraxError, RetryableError
 from durax.storage import FileInfo
-from durax.storage.files import Skip
 
 logger = logging.getLogger(__name__)
 
@@ -90,15 +88,6 @@ def dataset_files(config: Config, location: str) -> dict[str, FileInfo]:
     name, _, inside = location.removeprefix(hub.DATASETS).partition("@")
     commit = inside.partition("/")[0]
     return _files(_place(config, "listing", name, commit), name, commit)
-
-
-def glob(files: dict[str, FileInfo], pattern: str, skip: Skip = lambda _: False) -> list[FileInfo]:
-    """As `storage.glob`, among these files."""
-    from fsspec.utils import glob_translate
-
-    wanted = f"{glob_translate(pattern)}|{glob_translate(f'{pattern}/**')}"
-    matches = re.compile(rf"{wanted}|{re.escape(pattern)}(/|\Z)").match
-    return sorted(files[location] for location in filter(matches, files) if not skip(location))
 
 
 @functools.lru_cache(1)  # every pattern asks, and there may be 100,000 files

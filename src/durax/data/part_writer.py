@@ -111,9 +111,9 @@ class PartWriter:
         if len(document.ids) < 2:
             self._counts["skipped"] += 1
             return
-        self._counts["id_documents"] += not document.is_conversation
+        self._counts["id_documents"] += not document.conversation
         # Ready ids with a loss mask are kept whole and unmasked, as conversations are.
-        self._counts["conversations"] += document.is_conversation or bool(document.ids.min() < 0)
+        self._counts["conversations"] += bool(document.conversation or document.ids.min() < 0)
         self._open_document(file)
         self._append(document.ids)
 

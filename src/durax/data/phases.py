@@ -14,7 +14,7 @@ from durax.data.hosts import ALONE, Hosts
 from durax.data.packing import StoredLayout, prepare_layouts
 from durax.data.preparation import prepare_split
 from durax.data.rows import Rows
-from durax.data.sources.source import FileSource, short_name
+from durax.data.sources.source import FileSource, Source, short_name
 from durax.data.tokenizer import Tokenizer
 from durax.data.workers import Engine, run_locally
 
@@ -77,30 +77,42 @@ def name_sources(mixtures: Iterable[list[Corpus]]) -> None:
         for corpus in corpora:
             alike = by_content[corpus.identity()["digest"]]
             earlier = [other for other in alike if other.source.name not in reused]
-            same_files = [other for other in earlier if _pattern(other) == _pattern(corpus)]
+            same_files = [
+                other for other in earlier if _pattern(other.source) == _pattern(corpus.source)
+            ]
             if earlier:
                 corpus.rename((same_files or earlier)[0].source.name)
                 reused.add(corpus.source.name)
             elif corpus.source.name:  # the whole of the held-out files has none
                 new.append(corpus)
-        choices = [_possible_names(corpus) for corpus in new]
-        wanted.update(name for names in choices for name in names)
-        for corpus, names in zip(new, choices, strict=True):
-            own = (name for name in names if wanted[name] == 1)
-            numbered = (f"{names[0]}_{number}" for number in itertools.count())
-            corpus.rename(next(n for n in itertools.chain(own, numbered) if n not in taken))
-            taken.add(corpus.source.name)
+        names = name_apart([corpus.source for corpus in new], wanted, taken)
+        for corpus, name in zip(new, names, strict=True):
+            corpus.rename(name)
             by_content[corpus.identity()["digest"]].append(corpus)
 
 
-def _possible_names(corpus: Corpus) -> list[str]:
+def name_apart(
+    sources: list[Source], wanted: collections.Counter[str], taken: set[str]
+) -> list[str]:
+    """A name for each. `wanted` and `taken` hold those of earlier sources, and gain these."""
+    choices, chosen = [_possible_names(source) for source in sources], []
+    wanted.update(name for names in choices for name in names)
+    for names in choices:
+        own = (name for name in names if wanted[name] == 1)
+        numbered = (f"{names[0]}_{number}" for number in itertools.count())
+        chosen.append(next(n for n in itertools.chain(own, numbered) if n not in taken))
+        taken.add(chosen[-1])
+    return chosen
+
+
+def _possible_names(source: Source) -> list[str]:
     """Its own name, and then that name after ever more of its folders."""
-    names = [corpus.source.name]
-    fixed = re.split(r"[*?\[]", _pattern(corpus))[0].rstrip("/-_.")
+    names = [source.name]
+    fixed = re.split(r"[*?\[]", _pattern(source))[0].rstrip("/-_.")
     for folder in filter(None, reversed(os.path.dirname(fixed).split("/"))):
         names.append(f"{short_name(folder.replace('.', '_'))}_{names[-1]}")
     return names
 
 
-def _pattern(corpus: Corpus) -> str:
-    return corpus.source.patterns[0] if isinstance(corpus.source, FileSource) else ""
+def _pattern(source: Source) -> str:
+    return source.patterns[0] if isinstance(source, FileSource) else ""

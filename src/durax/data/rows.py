@@ -54,45 +54,49 @@ class Rows:
         return Batch(inputs, targets, segment_ids, positions)
 
     def _read_pairs(self, starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, ...]:
-        """Inputs, targets and segment openings of these ranges, end to end."""
-        # A range that crosses into other parts becomes one run in each.
-        edges = self.corpus.part_edges
-        first_parts = np.searchsorted(edges, starts, "right") - 1
-        crossed = np.searchsorted(edges, stops) - first_parts
-        parts = ranges(first_parts, crossed)
-        firsts = np.maximum(starts.repeat(crossed), edges[parts]) - edges[parts]
-        counts = np.minimum(stops.repeat(crossed), edges[parts + 1]) - edges[parts] - firsts
-        placed = [self.corpus.place(part) for part in parts.tolist()]
-
-        first_blocks, skips = np.divmod(firsts, BLOCK_PAIRS)
-        blocks = -(-(skips + counts) // BLOCK_PAIRS)
-        index = self.corpus.reader.read(
-            [p.index for p in placed],
-            (first_blocks * BLOCK.itemsize).tolist(),
-            (blocks * BLOCK.itemsize).tolist(),
-        )
-        wanted = ranges(_offsets(blocks) * BLOCK_PAIRS + skips, counts)
-        opens, documents = (field[wanted] for field in document_index.decode(b"".join(index)))
+        inputs, targets, opens = read_pairs(self.corpus, starts, stops)
         opens[_offsets(stops - starts)] = 1  # a range may begin inside a document
-
-        # Each document before a pair has left one token that is no input.
-        shifts = documents * self.corpus.catalog.parts["gap"][parts].repeat(counts)
-        heads = _offsets(counts)
-        first_tokens = firsts + shifts[heads]
-        lengths = counts + 1 + shifts[heads + counts - 1] - shifts[heads]
-        widths = np.array([p.dtype.itemsize for p in placed])
-        contents = self.corpus.reader.read(
-            [p.tokens for p in placed],
-            (first_tokens * widths).tolist(),
-            (lengths * widths).tolist(),
-        )
-        runs = [np.frombuffer(run, p.dtype) for run, p in zip(contents, placed, strict=True)]
-        tokens = np.concatenate(runs, dtype=np.int32, casting="unsafe")
-        places = ranges(_offsets(lengths) - shifts[heads], counts) + shifts
-        inputs, targets = tokens[places], tokens[1:][places]
         if self.corpus.total("conversations"):  # a prompt's token is stored as `~id`
             inputs, targets = np.maximum(inputs, ~inputs), np.maximum(targets, NO_LOSS)
         return inputs, targets, opens
+
+
+def read_pairs(corpus: Corpus, starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Inputs and targets as stored, and documents' openings, of these ranges end to end."""
+    # A range that crosses into other parts becomes one run in each.
+    edges = corpus.part_edges
+    first_parts = np.searchsorted(edges, starts, "right") - 1
+    crossed = np.searchsorted(edges, stops) - first_parts
+    parts = ranges(first_parts, crossed)
+    firsts = np.maximum(starts.repeat(crossed), edges[parts]) - edges[parts]
+    counts = np.minimum(stops.repeat(crossed), edges[parts + 1]) - edges[parts] - firsts
+    placed = [corpus.place(part) for part in parts.tolist()]
+
+    first_blocks, skips = np.divmod(firsts, BLOCK_PAIRS)
+    blocks = -(-(skips + counts) // BLOCK_PAIRS)
+    index = corpus.reader.read(
+        [p.index for p in placed],
+        (first_blocks * BLOCK.itemsize).tolist(),
+        (blocks * BLOCK.itemsize).tolist(),
+    )
+    wanted = ranges(_offsets(blocks) * BLOCK_PAIRS + skips, counts)
+    opens, documents = (field[wanted] for field in document_index.decode(b"".join(index)))
+
+    # Each document before a pair has left one token that is no input.
+    shifts = documents * corpus.catalog.parts["gap"][parts].repeat(counts)
+    heads = _offsets(counts)
+    first_tokens = firsts + shifts[heads]
+    lengths = counts + 1 + shifts[heads + counts - 1] - shifts[heads]
+    widths = np.array([p.dtype.itemsize for p in placed])
+    contents = corpus.reader.read(
+        [p.tokens for p in placed],
+        (first_tokens * widths).tolist(),
+        (lengths * widths).tolist(),
+    )
+    runs = [np.frombuffer(run, p.dtype) for run, p in zip(contents, placed, strict=True)]
+    tokens = np.concatenate(runs, dtype=np.int32, casting="unsafe")
+    places = ranges(_offsets(lengths) - shifts[heads], counts) + shifts
+    return tokens[places], tokens[1:][places], opens
 
 
 def _offsets(counts: np.ndarray) -> np.ndarray:

@@ -86,6 +86,10 @@ class Tokenizer(abc.ABC):
     def decode(self, ids: Sequence[int]) -> str:
         """The text of these ids, without special tokens and ids that the vocabulary lacks."""
 
+    def spell(self, ids: np.ndarray) -> str:
+        """The same with a chat template's special tokens, which may be all that parts two words."""
+        return self.decode(ids.tolist())
+
 
 class ByteTokenizer(Tokenizer):
     vocab_size, bos_id, eos_id = 258, 256, 257
@@ -94,7 +98,8 @@ class ByteTokenizer(Tokenizer):
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
 
     def decode(self, ids: Sequence[int]) -> str:
-        return bytes(int(id_) for id_ in ids if id_ < 256).decode(errors="replace")
+        array = np.asarray(ids, int)
+        return array[array < 256].astype(np.uint8).tobytes().decode(errors="replace")
 
 
 class HuggingFaceTokenizer(Tokenizer):
@@ -176,6 +181,9 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.backend.decode([int(id_) for id_ in ids])
+
+    def spell(self, ids: np.ndarray) -> str:
+        return self.backend.decode(ids.tolist(), skip_special_tokens=False)
 
 
 class SentencePieceTokenizer(Tokenizer):

@@ -135,7 +135,7 @@ def _progress(jobs: Sequence[Job]) -> Iterator[Advance]:
     from rich import console, progress
 
     total, activity = sum(job.size for job in jobs), jobs[0].activity
-    logger.info("%s %.1f MB", activity, total / 1e6)
+    logger.info("%s: %.1f MB", activity, total / 1e6)
     terminal = console.Console(stderr=True)
     bar = progress.Progress(
         *progress.Progress.get_default_columns(),

@@ -29,8 +29,12 @@ class Ids(NamedTuple):
     """A document that needs no more tokenizing. A token that has no loss is held as `~id`."""
 
     ids: np.ndarray
-    # Whether it came as a conversation, and not as ready ids.
-    is_conversation: bool = False
+    # What they were made from, unless they came as ready ids.
+    conversation: Conversation | None = None
+
+    @property
+    def unmasked(self) -> np.ndarray:
+        return np.maximum(self.ids, ~self.ids)
 
 
 class Broken(NamedTuple):
@@ -83,7 +87,7 @@ class DocumentReader:
         if isinstance(content, str):
             return self._text(content)
         if isinstance(content, Conversation):
-            return [Ids(self._chat.encode(content), is_conversation=True)]
+            return [Ids(self._chat.encode(content), content)]
         if not (self._options.accepts_ids or file.block):
             raise _UnexpectedIds(_NOT_TEXT)
         masked = records.with_masks(content, record, self._options.completion_only)

@@ -15,7 +15,7 @@ INPUT_IDS = ("input_ids",)
 # The columns that transformers and TRL read beside a conversation, and beside ids.
 BESIDE_CONVERSATIONS = ("tools", "chat_template_kwargs")
 BESIDE_IDS = ("attention_mask", "labels", "assistant_masks", "completion_mask")
-_IGNORED_LABEL = -100
+IGNORED_LABEL = -100
 
 
 class BadRecord(Exception):
@@ -128,7 +128,7 @@ def with_masks(ids: np.ndarray, record: Mapping[str, Any], completion_only: bool
         return ids
     everywhere = np.ones(len(ids), int)
     if "labels" in masks:
-        learned = masks["labels"] != _IGNORED_LABEL
+        learned = masks["labels"] != IGNORED_LABEL
         if (masks["labels"] != ids)[learned].any():
             raise BadRecord("each of `labels` should be its id, or -100. Are they shifted?")
     else:

@@ -17,6 +17,7 @@ _GPT2_END_OF_TEXT, _GPT2_PADDED_VOCABULARY = 50256, 50304
 _LLMC_HEADER_BYTES = 1024
 # Its magic number names the tokenizer: GPT-2's, or Llama 3's.
 _LLMC_KINDS = {20240520: ("<u2", _GPT2_END_OF_TEXT), 20240801: ("<u4", 128000)}
+LLMC_SEPARATORS = tuple(separator for _, separator in _LLMC_KINDS.values())
 _LITGPT_HEADER = struct.Struct("<7sQBQ")
 _MEGATRON_HEADER = struct.Struct("<9sQBQQ")
 # Megatron's codes, which lit-gpt took over.
@@ -171,3 +172,15 @@ def _ascends(table: np.ndarray, most: int) -> bool:
         if run[0] < 0 or run[-1] > most or (run[:-1] > run[1:]).any():
             return False
     return True
+
+
+def megatron_files(prefix: str, documents: list[np.ndarray]) -> dict[str, bytes]:
+    """The contents of a .bin and an .idx with these documents, by name."""
+    count, lengths = len(documents), np.array([len(ids) for ids in documents], "<i4")
+    header = _MEGATRON_HEADER.pack(b"MMIDIDX", 1, 4, count, count + 1)
+    offsets = 4 * (lengths.cumsum(dtype="<i8") - lengths)
+    index = b"".join(
+        array.tobytes() for array in (lengths, offsets, np.arange(count + 1, dtype="<i8"))
+    )
+    ids = np.concatenate(documents, dtype="<i4")
+    return {f"{prefix}.idx": header + index, f"{prefix}.bin": ids.tobytes()}

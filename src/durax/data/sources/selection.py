@@ -19,6 +19,7 @@ from durax.data.formats.documents import starts_with_columns
 from durax.data.options import TokenizeOptions
 from durax.errors import InputError
 from durax.storage import FileInfo
+from durax.storage.files import Skip
 
 # What systems and jobs leave behind. These are not even listed.
 _LEFTOVER_FILE = re.compile(r"\..*|_[^.]*|thumbs\.db|desktop\.ini", re.IGNORECASE)
@@ -81,6 +82,19 @@ def list_pattern(
     folders = sorted({folder for folder, name in paths if ".bin" in name.lower()})
     indexes = [index for folder in folders for index in glob(f"{folder}/*.[iI][dD][xX]")]
     return Listing(matches, indexes)
+
+
+def glob_among(
+    files: dict[str, FileInfo], pattern: str, skip: Skip = lambda _: False
+) -> list[FileInfo]:
+    """As `storage.glob`, among these files."""
+    from fsspec.utils import glob_translate
+
+    # Within a name, `**` is just `*`.
+    plain = "/".join(p if p == "**" else re.sub(r"\*+", "*", p) for p in pattern.split("/"))
+    wanted = f"{glob_translate(plain)}|{glob_translate(f'{plain}/**')}"
+    matches = re.compile(rf"{wanted}|{re.escape(pattern)}(/|\Z)").match
+    return sorted(files[location] for location in filter(matches, files) if not skip(location))
 
 
 def is_excluded(location: str, pattern: str, excluded: Sequence[str]) -> bool:

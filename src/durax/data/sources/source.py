@@ -117,12 +117,18 @@ class FileSource(Source):
             found = [on_hub[location] for location in wanted] if is_on_hub else _stat(wanted)
             return Listing(found, [], is_all_data=True)
         if is_on_hub:
-            in_commit = functools.partial(hub_commits.glob, on_hub)
+            in_commit = functools.partial(selection.glob_among, on_hub)
             return selection.list_pattern(pattern, excluded, glob=in_commit)
         # With `train_files=.`, what the run writes lies among its data.
-        folders = ("shards", "digests", "catalogs", "hub")
+        folders = ("shards", "digests", "catalogs", "hub", "scratch")
         stored = [f"{self.config.token_cache_dir}/{folder}/" for folder in folders]
         return selection.list_pattern(pattern, excluded, [f"{self.config.run_dir}/", *stored])
+
+    def would_read(self, location: str) -> bool:
+        """Whether a new file there would become part of it."""
+        in_one = functools.partial(selection.glob_among, {location: FileInfo(location, 0)})
+        excluded = self.config.data.exclude_files
+        return any(selection.list_pattern(p, excluded, glob=in_one).matches for p in self.patterns)
 
     def _inspected(self, file: DataFile) -> DataFile:
         """A file on the Hub gets this look once it has been fetched."""

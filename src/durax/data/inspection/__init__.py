@@ -1,0 +1,1 @@
+"""What `durax inspect` finds: duplicates, and held-out text that is in the training data."""

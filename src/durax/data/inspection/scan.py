@@ -1,0 +1,190 @@
+"""One pass over the token store, which measures and hashes each document and searches its text."""
+
+import collections
+import dataclasses
+import functools
+import hashlib
+import itertools
+import uuid
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from durax import storage
+from durax.data.corpus import Corpus
+from durax.data.formats.streams import Advance
+from durax.data.formats.token_layouts import LLMC_SEPARATORS
+from durax.data.inspection.duplicates import DIGEST_BYTES, Copies, Records, count_copies
+from durax.data.inspection.overlap import BATCH_CHARACTERS, OverlapIndex
+from durax.data.rows import read_pairs
+from durax.data.tokenizer import ByteTokenizer, Tokenizer
+from durax.data.workers import Engine
+
+PAIRS_A_JOB = 1 << 24
+PAIRS_A_READ = 1 << 16
+# A long document is searched in pieces, each with so many tokens of the one before.
+SHARED_TOKENS = 1 << 12
+# For a document's ids as int32.
+new_digest = functools.partial(hashlib.blake2b, digest_size=DIGEST_BYTES)
+
+
+class Decoder:
+    """Gives a document the same ids and text in whatever format it came."""
+
+    def __init__(self, tokenizer: Tokenizer, corpora: Sequence[Corpus]) -> None:
+        self._tokenizer, named = tokenizer, corpora[0].options.separator_id
+        largest = max(corpus.catalog.facts["largest_id"] for corpus in corpora)
+        self.has_text = not isinstance(tokenizer, ByteTokenizer) or largest < tokenizer.vocab_size
+        usual = (tokenizer.bos_id, tokenizer.eos_id) if self.has_text else LLMC_SEPARATORS
+        self._separators = [id_ for id_ in (named, *usual) if id_ is not None]
+
+    def is_content(self, ids: np.ndarray) -> np.ndarray:
+        return ~np.isin(ids, self._separators)
+
+    def text(self, ids: np.ndarray) -> str:
+        """Without a tokenizer, each id stands for a word."""
+        if self.has_text:
+            return self._tokenizer.spell(ids)
+        return " ".join(f"{id_:07}" for id_ in ids.tolist())
+
+
+class Findings(NamedTuple):
+    lengths: list[collections.Counter[int]]  # for each source, how many documents have each
+    copies: Copies
+    # For each key of the index, the first pair of the first document that holds it, or -1. Pairs
+    # are counted through all sources.
+    places: np.ndarray
+
+
+def scan(
+    corpora: Sequence[Corpus], decoder: Decoder, index: OverlapIndex, engine: Engine, scratch: str
+) -> Findings:
+    lengths = [collections.Counter[int]() for _ in corpora]
+    files, places, edges = [], np.full(index.size, -1), pair_edges(corpora)
+
+    def collect(result: _Scanned) -> None:
+        lengths[result.source].update(result.lengths)
+        files.append(result.records)
+        # Read without its sign, -1 is the largest number.
+        found = (edges[result.source] + result.pairs).astype(np.uint64)
+        np.minimum.at(places.view(np.uint64), result.keys, found)
+
+    jobs = [
+        _Scan(source, start, min(start + PAIRS_A_JOB, corpus.total("pairs")))
+        for source, corpus in enumerate(corpora)
+        for start in range(0, corpus.total("pairs"), PAIRS_A_JOB)
+    ]
+    engine(jobs, _Shared(corpora, decoder, index, scratch), collect)
+    return Findings(lengths, count_copies(files, engine, scratch), places)
+
+
+def pair_edges(corpora: Sequence[Corpus]) -> np.ndarray:
+    return np.cumsum([0, *(corpus.total("pairs") for corpus in corpora)])
+
+
+class _Shared(NamedTuple):
+    corpora: Sequence[Corpus]
+    decoder: Decoder
+    overlaps: OverlapIndex
+    scratch: str
+
+
+class _Scanned(NamedTuple):
+    source: int
+    lengths: collections.Counter[int]
+    records: Records
+    keys: np.ndarray
+    pairs: np.ndarray  # where each of the keys was found
+
+
+@dataclasses.dataclass(frozen=True)
+class _Scan:
+    """Of the documents that begin between two of a source's pairs."""
+
+    source: int
+    start: int
+    stop: int
+    activity = "Inspecting"
+
+    @property
+    def size(self) -> int:
+        return 2 * (self.stop - self.start)  # in most stores
+
+    def run(self, shared: _Shared, advance: Advance, cores: int) -> _Scanned:
+        lengths, search = collections.Counter[int](), _Search(shared)
+        location, source = f"{shared.scratch}/{uuid.uuid4().hex}", self.source.to_bytes(4, "little")
+        with storage.writing(location) as records:
+            pieces = self._pieces(shared, advance)
+            for pair, own in itertools.groupby(pieces, key=lambda piece: piece[0]):
+                digest, length, held = new_digest(), 0, np.zeros(0, np.int32)
+                for _, ids in own:
+                    if len(held) > PAIRS_A_READ:
+                        search.add(pair, held, bytes(digest.digest_size))
+                        held = held[-SHARED_TOKENS:]
+                    digest.update(ids.tobytes())
+                    length, held = length + len(ids), np.concatenate([held, ids])
+                if length:
+                    lengths[length] += 1
+                    records.write(digest.digest() + source)
+                    search.add(pair, held, digest.digest())
+        return _Scanned(self.source, lengths, Records(location, 0, lengths.total()), *search.end())
+
+    def _pieces(self, shared: _Shared, advance: Advance) -> Iterator[tuple[int, np.ndarray]]:
+        """The documents' ids without separators, each piece after its document's first pair."""
+        corpus, document = shared.corpora[self.source], None
+        for at in range(self.start, corpus.total("pairs"), PAIRS_A_READ):
+            if at >= self.stop and document is None:
+                return
+            span = np.array([[at], [min(at + PAIRS_A_READ, corpus.total("pairs"))]])
+            inputs, targets, opens = read_pairs(corpus, *span)
+            advance(2 * len(opens))
+            firsts = np.flatnonzero(opens)
+            ids = np.insert(targets, firsts, inputs[firsts])
+            ids = np.maximum(ids, ~ids)  # a prompt's token is stored as `~id`
+            is_kept = shared.decoder.is_content(ids)
+            cuts = np.append(0, is_kept.cumsum())[firsts + np.arange(len(firsts))]
+            rest, *begun = np.split(ids[is_kept], cuts)
+            if document is not None:
+                yield document, rest
+            for document, piece in zip((at + firsts).tolist(), begun, strict=True):
+                if document >= self.stop:
+                    return
+                yield document, piece
+
+
+class _Search:
+    """Takes documents one by one, searches them in batches, and notes where each key first was."""
+
+    def __init__(self, shared: _Shared) -> None:
+        self._decoder, self._index = shared.decoder, shared.overlaps
+        self._waiting: list[tuple[int, str, int]] = []
+        self._characters = 0
+        self._is_found = np.zeros(self._index.size, bool)
+        self._found = [np.zeros((2, 0), int)]
+
+    def add(self, pair: int, ids: np.ndarray, digest: bytes) -> None:
+        if self._index.size:
+            text = self._decoder.text(ids)
+            self._waiting.append((pair, text, short_digest(digest)))
+            self._characters += len(text) + 1
+            if self._characters > BATCH_CHARACTERS:
+                self._search()
+
+    def end(self) -> tuple[np.ndarray, np.ndarray]:
+        if self._waiting:
+            self._search()
+        keys, pairs = np.concatenate(self._found, axis=1)
+        return keys, pairs
+
+    def _search(self) -> None:
+        pairs, texts, digests = map(list, zip(*self._waiting, strict=True))
+        documents, keys = self._index.search(texts, digests)
+        is_new = ~self._is_found[keys]
+        self._found.append(np.stack([keys[is_new], np.array(pairs)[documents[is_new]]]))
+        self._is_found[keys] = True
+        self._waiting, self._characters = [], 0
+
+
+def short_digest(digest: bytes) -> int:
+    return int.from_bytes(digest[:8], "little")
