@@ -23,6 +23,10 @@ class RetryableError(DuraxError):
     exit_code = 42
 
 
+class DeviceFault(RetryableError):
+    """A device of this process has failed, so a launcher should leave its node out."""
+
+
 class DamageError(DuraxError):
     """A checkpoint is not what was written. Unlike after a storage error, a retry won't help."""
 

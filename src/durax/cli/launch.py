@@ -4,6 +4,7 @@ import logging
 from durax.cli.arguments import parse_with_config
 from durax.convert.adoption import where_the_run_is
 from durax.launch import jobset, skypilot, slurm, xpk
+from durax.launch.ray import job as ray_job
 
 logger = logging.getLogger(__name__)
 
@@ -16,10 +17,15 @@ LAUNCHERS = {
 
 
 def run(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
-    parser.add_argument("launcher", choices=LAUNCHERS, help="what schedules the job")
+    parser.add_argument("launcher", choices=[*LAUNCHERS, "ray"], help="what schedules the job")
     parser.add_argument("--dry-run", action="store_true", help="print the job; submit nothing")
     config, options = parse_with_config(parser, arguments)
     config = where_the_run_is(config)  # the job gets the settings, but not the file
+    if options.launcher == "ray":  # which submits nothing: this process drives the job
+        if not options.dry_run:
+            return ray_job.launch(config)
+        print(ray_job.describe(config), end="")
+        return 0
     submission = LAUNCHERS[options.launcher](config)
     if options.dry_run:
         print(submission.text(), end="")

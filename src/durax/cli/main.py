@@ -35,7 +35,8 @@ COMMANDS = {
     "ladder": "Train small runs, and forecast the best size and the loss for a larger budget.",
     "plan": "Work out a campaign's steps and cost, and whether it fits on some hardware.",
     "doctor": "Check this machine or job before paying for a run.",
-    "launch": "Submit the run to XPK, a JobSet or Slurm.",
+    "launch": "Submit the run to XPK, a JobSet, Slurm or SkyPilot, or drive it on Ray.",
+    "worker": "One process of `launch ray`, which starts it.",
 }
 
 

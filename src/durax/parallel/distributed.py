@@ -11,7 +11,7 @@ import socket
 import sys
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from durax.errors import ConfigError, DuraxError, InputError, RetryableError
+from durax.errors import ConfigError, DeviceFault, DuraxError, InputError, RetryableError
 from durax.parallel import coordinator, jax_internals
 
 if TYPE_CHECKING:  # the command imports this module twice, as it restarts for huge pages
@@ -72,9 +72,9 @@ def explain(error: BaseException) -> BaseException:
     # A failed computation surfaces where its result is read, as a ValueError or JaxRuntimeError.
     if isinstance(error, DuraxError) or not isinstance(error, RuntimeError | ValueError | OSError):
         return error
-    message = str(error)
-    if _OUT_OF_MEMORY.search(message):
+    if is_out_of_memory(error):
         return error
+    message = str(error)
     summary = message.partition("\n")[0][:300]
     if in_job() and _LOST_PEER.search(message):
         has_lost_a_peer = True
@@ -82,8 +82,12 @@ def explain(error: BaseException) -> BaseException:
     jax = sys.modules.get("jax")
     is_from_runtime = jax is not None and isinstance(error, jax.errors.JaxRuntimeError)
     if _DEVICE_FAULT.search(message) or (is_from_runtime and not _INVALID_PROGRAM.search(message)):
-        return RetryableError(f"a device failed: {summary}")
+        return DeviceFault(f"a device failed: {summary}")
     return error
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return bool(_OUT_OF_MEMORY.search(str(error)))
 
 
 def exit_process(code: int) -> NoReturn:

@@ -18,27 +18,35 @@ def is_local(address: str) -> bool:
 
 @contextlib.contextmanager
 def joined(address: str) -> Iterator[None]:
-    with contextlib.ExitStack() as undo:
-        if is_local(address):
-            settings = {
-                "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this means loopback only
-                "RAY_AUTH_MODE": "token",  # or this machine's other users could run code on it
-                "RAY_AUTH_TOKEN": secrets.token_hex(32),
-            }
-            undo.enter_context(mock.patch.dict(os.environ, settings))
-            # The first of those, for a Ray that was imported earlier.
-            undo.enter_context(mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
-            # Even a dashboard that is turned off asks the cloud metadata hosts where it runs.
-            undo.enter_context(mock.patch("ray._private.node.Node.start_api_server"))
-        else:
-            _refuse_dead_address(address)
+    _refuse_dead_address(address)
+    with within_this_machine() if is_local(address) else contextlib.nullcontext():
         import ray
 
-        undo.callback(ray.shutdown)
         try:
             ray.init(address or "local", logging_level=logging.WARNING, ignore_reinit_error=True)
         except (ConnectionError, ValueError, RuntimeError) as error:
             raise InputError(f"ray_address={address}: {error}") from None
+        try:
+            yield
+        finally:
+            ray.shutdown()
+
+
+@contextlib.contextmanager
+def within_this_machine() -> Iterator[None]:
+    """A cluster that starts in here listens on loopback only, and contacts nothing else."""
+    settings = {
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this means loopback only
+        "RAY_AUTH_MODE": "token",  # or this machine's other users could run code on it
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+    }
+    with (
+        mock.patch.dict(os.environ, settings),
+        # The first of those, for a Ray that was imported earlier.
+        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
+        # Even a dashboard that is turned off asks the cloud metadata hosts where it runs.
+        mock.patch("ray._private.node.Node.start_api_server"),
+    ):
         yield
 
 

@@ -1,0 +1,219 @@
+"""The process of `durax launch ray`: it starts one attempt after another until the run ends."""
+
+import contextlib
+import logging
+import signal
+import time
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+from durax.config import Config
+from durax.errors import RetryableError
+from durax.launch.ray import policy
+from durax.launch.ray.nodes import Node, Nodes
+from durax.launch.ray.policy import Roster, Worker
+from durax.logging import EventLog
+from durax.parallel import ray_cluster, signals
+
+logger = logging.getLogger(__name__)
+
+Team = list[list[Node]]  # each machine's hosts, by rank
+
+# How long the job waits for nodes that are starting up, if it could train without them.
+_SECONDS_FOR_LATECOMERS = 60.0
+_SECONDS_BEFORE_A_STALL = 10.0
+_LONGEST_PAUSE = 60.0
+_USUAL_SECONDS_BETWEEN_FAULTS = 3 * 3600.0
+_RESUMES = "The same command resumes the run."
+
+
+class Driver:
+    def __init__(self, config: Config, nodes: Nodes, sizes: Sequence[int]) -> None:
+        self._config, self._nodes, self._roster = config, nodes, Roster(sizes)
+        self._launch, self._started = uuid.uuid4().hex[:12], time.monotonic()
+        self._attempts = self._faults = self._faults_in_a_row = self._saved_step = 0
+        self._cause, self._halted_at = "", 0.0  # while no step has finished since a halt
+
+    def run(self) -> int:
+        """The exit code, as `durax train` would have it."""
+        try:
+            pause = 0.0
+            while team := self._gather(pause):
+                workers, is_growing = self._train(team)
+                if (code := self._judge(workers, is_growing)) is not None:
+                    return code
+                # A fault that comes back before any step, such as an outage, needs time to pass.
+                is_futile = self._cause == "process_lost" and not workers[0].has_stepped
+                pause = min(2.0**self._faults_in_a_row - 2, _LONGEST_PAUSE) if is_futile else 0.0
+            if not signals.received():
+                raise RetryableError(f"lost Ray's head. {_RESUMES}")
+            return 128 + signals.received()
+        except RetryableError as error:
+            self._emit("run_end", reason="error", error=str(error))
+            raise
+
+    def _signal_to_stop(self) -> int:
+        return signals.received() or (0 if self._nodes.has_head else signal.SIGTERM)
+
+    # ---- Before an attempt
+
+    def _gather(self, pause: float) -> Team:
+        """Wait until a team's standbys are ready. There is none if the job has to stop."""
+        nodes, started, has_said_so = self._nodes, time.monotonic(), False
+        while not self._signal_to_stop():
+            nodes.start_standbys()
+            waited = time.monotonic() - started
+            expected = nodes.machines(lambda node: node.has_joined or not self._attempts)
+            if waited > _SECONDS_FOR_LATECOMERS:
+                expected = nodes.machines(lambda node: node.is_ready)
+            team = [expected[name] for name in self._roster.choose([*expected], time.monotonic())]
+            if team and waited >= pause and all(n.is_ready for hosts in team for n in hosts):
+                return team
+            if not team:
+                lack = f"nodes: the job needs {self._roster.sizes[0]}, and has {self._usable()}"
+                self._check_hope(waited, lack)
+                if waited > _SECONDS_BEFORE_A_STALL and not has_said_so:
+                    has_said_so = True
+                    logger.info("waiting for %s", lack)
+                    self._emit("stall", seconds=waited, waiting_for=lack)
+            nodes.update()
+        return []
+
+    def _usable(self) -> int:
+        return len(self._nodes.machines(lambda n: n.has_joined).keys() - self._roster.left_out)
+
+    def _check_hope(self, waited: float, lack: str) -> None:
+        if ray_cluster.is_local(self._config.data.ray_address) and self._roster.left_out:
+            raise RetryableError("a device of this machine is faulty. Run `durax doctor`.")
+        if 0 < (limit := self._config.faults.step_timeout_seconds) < waited:
+            raise RetryableError(f"waited step_timeout_seconds={limit:g} for {lack}. {_RESUMES}")
+
+    def _assign(self, team: Team) -> dict[Node, Worker]:
+        """Each standby becomes a worker. The attempt has a coordinator of its own."""
+        workers = {node: node.take_standby() for hosts in team for node in hosts}
+        self._attempts += 1
+        self._nodes.is_strict = False
+        self._roster.record_start(names := [hosts[0].place.machine for hosts in team])
+        logger.info("training on %d of %d nodes: %s", len(team), self._most, ", ".join(names))
+
+        first, now = team[0][0], time.monotonic()
+        recovery: dict[str, Any] = {"nodes": len(team), "full_nodes": self._most}
+        if self._cause:
+            recovery |= {"cause": self._cause, "seconds": now - self._halted_at}
+        seconds_between_faults = _USUAL_SECONDS_BETWEEN_FAULTS
+        if self._faults:
+            seconds_between_faults = min(
+                seconds_between_faults, (now - self._started) / self._faults
+            )
+        slices = {node: number for number, hosts in enumerate(team) for node in hosts}
+        for rank, (node, worker) in enumerate(workers.items()):
+            variables = {"NNODES": len(workers), "NODE_RANK": rank}
+            if "TPU" in node.place.resources and len(team) > 1:
+                variables |= {
+                    "MEGASCALE_COORDINATOR_ADDRESS": first.place.address,
+                    "MEGASCALE_NUM_SLICES": len(team),
+                    "MEGASCALE_SLICE_ID": slices[node],
+                }
+            assignment = {
+                "variables": variables | {"DURAX_ATTEMPT": f"{self._launch}.{self._attempts}"},
+                "coordinator": (first.place.address, workers[first].port),
+                "recovery": recovery,
+                "seconds_between_faults": seconds_between_faults,
+            }
+            node.send(worker, assignment)
+        return workers
+
+    @property
+    def _most(self) -> int:
+        return self._roster.sizes[-1]
+
+    # ---- During an attempt
+
+    def _train(self, team: Team) -> tuple[list[Worker], bool]:
+        """The workers once all are gone, and whether they were asked to stop for more nodes."""
+        workers = self._assign(team)
+        first, is_growing, signalled = workers[team[0][0]], False, 0
+        while not all(worker.is_gone for worker in workers.values()):
+            self._nodes.update()
+            # An import would take cores from a worker that is starting.
+            self._nodes.start_standbys(but_for=() if first.has_stepped else workers)
+            number = (
+                signal.SIGKILL if self._is_over([*workers.values()]) else self._signal_to_stop()
+            )
+            if number and signalled not in (number, signal.SIGKILL):
+                signalled = number
+                for node, worker in workers.items():
+                    node.signal(worker, number)
+            if first.has_stepped and not (is_growing or signalled) and self._should_grow(team):
+                is_growing = True
+                logger.info("more nodes are here, so the job saves and takes them in")
+                team[0][0].send(first, "stop")
+        return list(workers.values()), is_growing
+
+    def _is_over(self, workers: Sequence[Worker]) -> bool:
+        """Whether those that live can only wait for one that is gone."""
+        failed = [worker for worker in workers if worker.loss or worker.exit_code]
+        if policy.final_exit_code(failed) is None:
+            return bool(failed)
+        # Process 0 may still be recording the end, or uploading.
+        seconds = time.monotonic() - min(worker.ended_at for worker in failed)
+        return workers[0].is_gone or seconds > self._config.launch.launch_grace_seconds
+
+    def _should_grow(self, team: Team) -> bool:
+        if len(team) == self._most or not self._config.checkpoint.enable_checkpointing:
+            return False
+        now, members = time.monotonic(), {node for hosts in team for node in hosts}
+        latest = now - self._roster.seconds_to_settle(now)
+        settled = self._nodes.machines(
+            lambda node: node in members or (node.is_ready and node.joined_at <= latest)
+        )
+        return len(self._roster.choose([*settled], now)) > len(team)
+
+    # ---- After an attempt
+
+    def _judge(self, workers: Sequence[Worker], is_growing: bool) -> int | None:
+        """The job's exit code, or None if another attempt follows."""
+        first, now = workers[0], time.monotonic()
+        has_failed = any(worker.exit_code != 0 for worker in workers)
+        is_paused = is_growing and first.reason == "stop_requested"
+        if not has_failed and (not is_paused or any(w.asked_to_stop for w in workers)):
+            return 0
+        if first.has_stepped or not self._cause:
+            self._halted_at = min(worker.ended_at for worker in workers)
+        if (saved_step := max(worker.saved_step for worker in workers)) > self._saved_step:
+            self._saved_step, self._faults_in_a_row = saved_step, 0
+
+        lacks_memory = any(worker.fault == "memory" for worker in workers)
+        if lacks_memory and not first.has_stepped and self._roster.record_lack_of_memory():
+            logger.info("the run doesn't fit in the memory of so few nodes")
+        elif (code := policy.final_exit_code(workers)) is not None:
+            if first.fault not in ("final", "bug", "memory"):  # so it has recorded no such end
+                self._emit("run_end", reason="error", error=f"a worker exited with code {code}")
+            return code
+        elif not has_failed:
+            self._cause = "grow"
+            self._roster.record_growth(now)
+        elif not self._signal_to_stop():
+            self._record_fault(workers)
+        return None
+
+    def _record_fault(self, workers: Sequence[Worker]) -> None:
+        self._cause, blamed = policy.find_cause(workers)
+        self._roster.record_fault(self._cause, blamed, time.monotonic())
+        self._faults, self._faults_in_a_row = self._faults + 1, self._faults_in_a_row + 1
+        fault = " ".join([self._cause.replace("_", " "), *(f"({name})" for name in sorted(blamed))])
+        if self._faults_in_a_row > (most := self._config.launch.launch_max_restarts):
+            raise RetryableError(
+                f"{fault}, and launch_max_restarts={most} restarts have brought no new checkpoint. "
+                f"{_RESUMES}"
+            )
+        logger.info("%s; the job goes on from its last checkpoint", fault)
+
+    def _emit(self, event_type: str, **fields: Any) -> None:
+        """For when no worker lives. Before the first attempt, the run may be another job's."""
+        if self._attempts:
+            config = self._config
+            log = EventLog(config.run_dir, config.run.run_name, config.logging, process_index=0)
+            with contextlib.closing(log):
+                log.emit(event_type, self._saved_step, **fields)
