@@ -265,6 +265,7 @@ forecast: []                     # for the report, as durax ladder writes it: [h
 eval_interval: 100               # steps between evaluations, and the last step; -1 for none
 eval_intervals: []               # for a task or an evaluator with an interval of its own: [mmlu=5000]
 eval_steps: -1                   # batches an evaluation; -1 reads the whole set
+eval_batch_size: None            # rows that each of eval_steps counts for; None is the run's batch, or in a branch its trunk's
 eval_tasks: []                   # files of multiple-choice or completion items, each a task named after its file
 eval_task_layouts: []            # for a task whose fields leave its prompt in doubt: [dev=arc]; arc, mmlu, lambada or ours
 eval_fewshot: 0                  # solved examples before each item of a task

@@ -125,14 +125,18 @@ def test_rates(tmp_path, branch):
 def test_from_a_batch_ramp_it_keeps_the_batch_that_was_reached(tmp_path, branch, caplog):
     ramp = {"enable_rampup_batch_size": True, "global_batch_size": None, "checkpoint_period": 1}
     ramp |= {"per_device_batch_size_start": 8, "per_device_batch_size_increment": 8}
+    ramp |= {"eval_interval": 3, "eval_steps": 1}
     trunk = train(tmp_path, 3, **ramp, per_device_batch_size=16, global_rampup_samples=24, steps=9)
     held = branch(trunk / "checkpoints/2", "held", "steps=3")
     assert losses(held)[3] == losses(trunk)[3]
+    # The trunk's one batch of held-out rows is that of the ramp's end.
+    assert series(held, "eval/avg_loss")[3] == pytest.approx(series(trunk, "eval/avg_loss")[3])
     assert series(held, "data/tokens") == {step: step * 8 * 32 for step in (3, 4, 5)}
     durax.load_config(held / "config.yml")
     assert "no effect" not in caplog.text
 
 
+@pytest.mark.slow
 def test_it_passes_over_the_batches_that_the_trunk_skips_also_later(tmp_path, branch):
     frozen = {"learning_rate": 0, "steps": 12, "checkpoint_period": 2}  # a loss names its batch
     trunk = train(tmp_path, **frozen)
@@ -167,6 +171,7 @@ def test_the_same_command_resumes_it_exactly_once_the_trunk_is_gone(trunk, branc
     assert "config_change" not in (cool / "events.jsonl").read_text()
     for command in "train", "eval", "config", "plan":
         durax_says(command, cool / "config.yml")
+    durax_says("launch", "slurm", cool / "config.yml", "--dry-run")
     durax_says("batch", cool / "config.yml", "--step", "14")
     assert losses(branch(trunk, "cool", *settings)) == straight
 
@@ -220,6 +225,18 @@ def test_bad_input_is_refused_and_leaves_nothing(trunk, campaign, branch, durax_
     assert contents(trunk.parent) == before
     for start, message in (trunk.with_name("cool"), "a learning_rate"), (campaign, "more epochs"):
         assert message in durax_says("branch", start, "run_name=b", "steps=99", code=2)
+
+
+def test_it_can_be_rewound_to_its_own_copy_of_its_start(trunk, durax_says):
+    file = trunk.with_name("b.yml")
+    file.write_text(durax_says("branch", trunk, "run_name=b", "steps=3", "--dry-run"))
+    expected = durax_says("batch", file, "--step", "14")
+    with durax.Trainer(durax.load_config(file)) as trainer:
+        trainer.fit(2)
+    shutil.rmtree(trunk)
+    durax_says("rewind", trainer.run_dir, "--to", "12", "--skip", "13-13")
+    durax_says("branch", trunk, "run_name=b", "steps=3")
+    assert durax_says("batch", file, "--step", "13") == expected
 
 
 def test_a_run_of_the_first_release_can_be_branched(tmp_path, monkeypatch, branch):

@@ -4,7 +4,6 @@ import re
 from durax.cli.train import train
 from durax.config import load_config_from_arguments
 from durax.parallel import distributed, signals
-from durax.train.branch import branch_config
 
 
 def run(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
@@ -24,15 +23,16 @@ def run(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
     start = f"load_full_state_path={options.checkpoint.replace('$', '$$')}"
     settings = (re.sub("^tokens=", "total_tokens=", word) for word in options.settings)
     given = load_config_from_arguments([start, *settings])
+
+    from durax.parallel import hosts
+    from durax.parallel.runtime import start_runtime
+    from durax.train.branch import branch_config
+    from durax.train.startup import alerting_of_failure
+
     config = branch_config(given)
     if options.dry_run:
         print(config.to_yaml(), end="")
         return 0
-
-    from durax.parallel import hosts
-    from durax.parallel.runtime import start_runtime
-    from durax.train.startup import alerting_of_failure
-
     with alerting_of_failure(config):
         start_runtime(config)
     # A trunk that trains may have saved again between one process's look and another's.

@@ -7,13 +7,14 @@ from durax.cli.arguments import parse_with_config
 from durax.config import Config
 from durax.convert.adoption import names_start, where_the_run_is
 from durax.errors import InputError
+from durax.eval.tasks import read_prompted_tasks
 from durax.logging.json_lines import to_json
 from durax.report.history import read_settings
 from durax.report.status import read_status
 
 logger = logging.getLogger(__name__)
 
-_SECONDS_BETWEEN_LOOKS = 2.0
+_SHORTEST_WAIT, _LONGEST_WAIT = 2.0, 30.0  # seconds between two looks at the run
 _SECONDS_FOR_A_RESTART = 30.0
 
 
@@ -41,8 +42,12 @@ def _checked_run(config: Config, watch: bool) -> Config:
         raise config.error(
             "--all scores a run. Give its config.yml instead", "load_parameters_path"
         )
-    if not (watch or find_checkpoints(config.run_dir)):
-        raise InputError(f"the run {config.run_dir} has no checkpoint. Give a run's config.yml.")
+    if not find_checkpoints(config.run_dir):
+        if not watch:
+            raise InputError(
+                f"the run {config.run_dir} has no checkpoint. Give a run's config.yml."
+            )
+        read_prompted_tasks(config)  # a mistake in them shouldn't wait for the first one
     return config
 
 
@@ -64,7 +69,7 @@ def _score_checkpoints(config: Config, watch: bool) -> int:
         if has_ended:
             return exit_code
         # A look at a long run's folder is work for the storage, which the run needs too.
-        time.sleep(max(_SECONDS_BETWEEN_LOOKS, 10 * (time.monotonic() - idle_since)))
+        time.sleep(min(max(10 * (time.monotonic() - idle_since), _SHORTEST_WAIT), _LONGEST_WAIT))
 
 
 def _has_ended(config: Config) -> bool:

@@ -261,6 +261,7 @@ class EvaluationConfig(Section):
     eval_interval: Annotated[SizeOrAuto, synonyms(**{"0": "-1"})]
     eval_intervals: Intervals
     eval_steps: SizeOrAuto
+    eval_batch_size: Annotated[Size | None, OrUnset]
     eval_tasks: FileList
     eval_task_layouts: TextList
     eval_fewshot: Annotated[Count, OrZero]

@@ -124,7 +124,7 @@ def _described(
     """A part of the evaluation. It has metrics only if training measured them at this step."""
     manifest, progress = checkpoint.manifest, checkpoint.progress
     own, values = stored(checkpoint.config) | {"use_ema_weights": False}, config.values()
-    keys = [*_SETTINGS, "eval_steps"] if name == HELD_OUT else _SETTINGS
+    keys = [*_SETTINGS, "eval_steps", "eval_batch_size"] if name == HELD_OUT else _SETTINGS
     changed = [f"{key}={values[key]}" for key in keys if values[key] != own[key]]
     shown = changed if name == HELD_OUT else [*changed, f"eval_fewshot={config.eval_fewshot}"]
 

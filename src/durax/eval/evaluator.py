@@ -163,7 +163,7 @@ def load_evaluator(
     """
     scorer, steps = Scorer(config, model), config.evaluation.eval_steps
     tasks = _load_tasks(config, scorer)
-    batch_rows = batch_rows or rows_per_step(config, model.mesh.size)
+    batch_rows = config.eval_batch_size or batch_rows or rows_per_step(config, model.mesh.size)
     held_out = load_evaluation_data(config, None if steps == -1 else steps * batch_rows, documents)
     names = [domain.name for domain in held_out.domains] if held_out else []
     names += [task.name for task in tasks]

@@ -24,7 +24,7 @@ _HELD_OUT_KEYS = ("eval_files", "hf_path", "hf_name", "hf_data_dir", "hf_eval_sp
 # Between a trunk and its branches these always differ, and `started_from` and `steps` say how.
 _COURSE_KEYS = """
     phases name tokens total_tokens tokens_per_parameter load_full_state_path load_parameters_path
-    forecast
+    forecast eval_batch_size
 """.split()
 _TOKENIZER_KEYS = ("tokenizer_path", "add_bos", "add_eos")
 

@@ -199,6 +199,7 @@ class _OverlaidLine(NamedTuple):
     xs: np.ndarray
     steps: np.ndarray
     values: np.ndarray
+    is_dense: bool = False  # its points lie too close together for dots, however few they are
 
 
 def overlays(comparison: Comparison, measure: str) -> list[Plot]:
@@ -215,12 +216,15 @@ def _overlay(comparison: Comparison, name: str, measure: str) -> Plot | None:
         series = run.history.metric(name)
         xs = _progress(run, series, measure)
         if (known := np.isfinite(xs)).any():
-            bins = series.where(known).binned(MOST_POINTS // (2 if is_wide else 4))
+            most = MOST_POINTS // (2 if is_wide else 4)
+            if is_dense := bool(run.first_step and not name.startswith("eval/")):
+                # A branch has only its part of the axis, and should be as smooth as its trunk.
+                most = math.ceil(most * len(series.steps) / series.steps[-1])
+            bins = series.where(known).binned(most)
             steps = (bins.first_steps + bins.last_steps) / 2
             xs = np.interp(steps, series.steps[known], xs[known])
-            by_run[run.label] = _OverlaidLine(
-                colour(place), shorten(run.label), xs, steps, bins.means
-            )
+            line = _OverlaidLine(colour(place), shorten(run.label), xs, steps, bins.means, is_dense)
+            by_run[run.label] = line
     if not (lines := list(by_run.values())):
         return None
     end, ticks = max(line.xs[-1] for line in lines), 10 if is_wide else 5
@@ -252,7 +256,7 @@ def _paths_from_the_start(
 def _draw_lines(plot: Plot, lines: Sequence[_OverlaidLine]) -> None:
     for line in reversed(lines):  # the best ends up on top
         plot.line(line.kind, line.xs, line.values)
-        if len(line.xs) <= 20:
+        if len(line.xs) <= (1 if line.is_dense else 20):
             plot.dots(line.kind, line.xs, line.values)
 
     noted = [line for line in lines if line.kind != "rest"] or lines[:1]

@@ -11,7 +11,12 @@ from typing import Any
 
 from durax import storage
 from durax.checkpoint.manifest import Manifest
-from durax.checkpoint.reading import find_checkpoints, is_run_folder, open_checkpoint
+from durax.checkpoint.reading import (
+    SavedCheckpoint,
+    find_checkpoints,
+    is_run_folder,
+    open_checkpoint,
+)
 from durax.config import Config, default_values, load_config, stored
 from durax.config.config import absolute
 from durax.config.files import default_settings
@@ -20,6 +25,7 @@ from durax.config.schema import SECTION_OF_KEY
 from durax.config.settings import KEPT_KEYS
 from durax.convert.adoption import names_start
 from durax.errors import ConfigError
+from durax.eval.evaluator import batch_rows_of_run
 from durax.train.resolve import newest_manifest, resolve
 from durax.train.resume import RunProgress
 
@@ -61,6 +67,7 @@ def branch_config(given: Config) -> Config:
         if not step or "average" in manifest.reasons:
             problem = "it holds no trained optimizer. Use `durax train load_parameters_path=...`"
             raise ConfigError(f"{start} can't be branched, since {problem}.")
+        given = _with_the_trunks_sample(given, checkpoint)
 
     saved, earlier = stored(manifest.config), _phases_until(step, manifest)
     _check_code(given, saved, start)
@@ -105,6 +112,14 @@ def _start_of_earlier_attempt(given: Config) -> str | None:
     if not names_start(absolute(given.load_full_state_path), start):
         raise _name_is_taken(given)
     return start if find_checkpoints(start) else None
+
+
+def _with_the_trunks_sample(given: Config, checkpoint: SavedCheckpoint) -> Config:
+    """`eval_steps` counts batches, so with another batch it would score other rows."""
+    saved = stored(checkpoint.config)
+    if saved["eval_steps"] == -1 or saved["eval_batch_size"] or given.eval_batch_size:
+        return given
+    return given.updated({"eval_batch_size": batch_rows_of_run(given, checkpoint)}, "the trunk")
 
 
 def _name_is_taken(given: Config, detail: str = "") -> ConfigError:
