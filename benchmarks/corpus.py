@@ -1,6 +1,6 @@
 """Measures `durax tokenizer` and `durax inspect` on a corpus, and on one ten times as large.
 
-python benchmarks/corpus.py [--megabytes 200]
+python benchmarks/corpus.py [--megabytes 100]
 
 A fifth of the documents are planted copies, and half of the held-out ones share 13 words with one.
 """
@@ -87,7 +87,7 @@ def measure(megabytes: float) -> dict[str, tuple[float, float]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--megabytes", type=float, default=200, help="the larger corpus's size")
+    parser.add_argument("--megabytes", type=float, default=100, help="the larger corpus's size")
     megabytes = parser.parse_args().megabytes
     small, large = measure(megabytes / 10), measure(megabytes)
     for name, (peak, seconds) in large.items():

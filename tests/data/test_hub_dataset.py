@@ -228,6 +228,21 @@ def test_a_local_copy_that_is_held_out_is_found_without_a_download(tmp_path, hub
     assert hub.downloads() == [f"b.{ending}"]
 
 
+def test_a_tokenizer_fetches_a_file_once_and_inspect_only_the_held_out_ones_again(
+    tmp_path, hub, monkeypatch
+):
+    monkeypatch.setattr(shards, "SHARD_BYTES", 20)
+    monkeypatch.setattr(shards, "SMALL_FILE_BYTES", 0)
+    words = arguments(tmp_path, "", **C4, hf_eval_split="validation")
+    command("tokenizer", *words, "vocab_size=270", "--out", tmp_path / "words")
+    assert hub.downloads() == NAMES[:2]
+    command("prepare", *words)
+    hub.requests.clear()
+    found = json.loads(command("inspect", *words, "--json"))
+    assert [found[kind][0]["documents"] for kind in ("sources", "held_out")] == [2, 1]
+    assert hub.downloads() == [NAMES[2]]
+
+
 def test_a_damaged_store_is_mended_from_the_hub(tmp_path, hub):
     push_tokenizer(hub, tmp_path)
     before = documents(tmp_path, "", **C4, tokenizer_path="org/words")

@@ -55,10 +55,12 @@ def test_the_weights_and_not_the_sizes_decide_what_is_learned():
 
 def test_a_small_sample_comes_from_all_over_the_source(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(shards, "SHARD_BYTES", 2000)
+    monkeypatch.setattr(shards, "SMALL_FILE_BYTES", 0)
     write(tmp_path / "sorted.jsonl", prose("abcdefgh", 30_000) + prose("stuvwxyz", 30_000))
     with caplog.at_level("INFO", "durax"):
         train("train_files=sorted.jsonl", "--sample-mb", 0.02)
-    assert "from 0.0 MB" in caplog.text and min(merges_with("a-h"), merges_with("s-z")) > 30
+    assert 0.01 < float(re.search("from (.*) MB", caplog.text)[1]) <= 0.02
+    assert min(merges_with("a-h"), merges_with("s-z")) > 30
 
 
 @pytest.mark.slow

@@ -51,7 +51,7 @@ def run(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
         measured.append(sample.passages[:count] or sample.passages)
         del sample.passages[:count]
     held = sum(len(passage) for sample in samples for passage in sample.passages)
-    logger.info("Learning %s tokens from %.1f MB", f"{vocab_size:,}", held / 1e6)
+    logger.info("Learning %s tokens from %.3g MB", f"{vocab_size:,}", held / 1e6)
     # The library reserves memory for every token, and a byte of text gives one at most.
     most = min(vocab_size, bpe.SMALLEST_VOCABULARY + held)
     tokenizer = bpe.train_bpe(text_sample.mixed(samples, size), most, add_bos)

@@ -22,7 +22,7 @@ SCHEME = "hf://"
 DATASETS = f"{SCHEME}datasets/"
 # In MaxText these name a loader for local files, and no repository.
 _LOADERS = ("", "parquet", "json", "text", "csv", "arrow")
-_MOST_SECONDS_OF_WAITING = 3600
+_SECONDS_UNLESS_TOLD, _MOST_SECONDS_OF_WAITING = 5, 3600
 
 
 def names_a_dataset(data: DataConfig) -> bool:
@@ -104,7 +104,7 @@ def _seconds_to_wait(error: BaseException | None) -> int | None:
             # The Hub's own header reads `"api";r=0;t=55`.
             own = response.headers.get("RateLimit", "").rpartition("t=")[2]
             told = response.headers.get("Retry-After", own).strip()
-            return int(told) if told.isdecimal() else 0
+            return int(told) if told.isdecimal() else _SECONDS_UNLESS_TOLD
         error = error.__cause__ or error.__context__
     return None
 

@@ -19,7 +19,7 @@ from durax.data.hosts import ALONE
 from durax.data.options import TokenizeOptions, tokenize_options
 from durax.data.phases import name_apart
 from durax.data.preparation import Preparation
-from durax.data.shards import SHARD_BYTES, divide
+from durax.data.shards import divide
 from durax.data.sources import selection
 from durax.data.sources.source import FileSource, Source
 from durax.data.tokenizer import Tokenizer
@@ -29,6 +29,7 @@ from durax.errors import InputError
 _PASSAGE_CHARACTERS = 1024
 # A sample is drawn from so many times as much text, in at least so many shards.
 _TEXT_READ_PER_BYTE, _FEWEST_SHARDS = 8, 4
+_BYTES_READ_WHOLE = 256 << 20
 _OVERHEAD_BYTES = 16  # for each passage, so that a million tiny ones can't fill the memory
 
 
@@ -90,11 +91,12 @@ def _sample(
     draw = random.Random(0).random  # the one method that Python keeps the same in every version
     kept: list[tuple[float, bytes]] = []
     held = read = 0
-    for number, spans in enumerate(sorted(divide(files), key=lambda _: draw())):
-        if number >= _FEWEST_SHARDS and read >= _TEXT_READ_PER_BYTE * size:
+    shards, wanted = sorted(_shards(files), key=lambda _: draw()), _TEXT_READ_PER_BYTE * size
+    for number, spans in enumerate(shards):
+        if number >= _FEWEST_SHARDS and read >= wanted:
             break
         # An archive or a text file is one shard, however large.
-        most = read + max(_TEXT_READ_PER_BYTE * size, 4 * SHARD_BYTES)
+        most = read + max(wanted / min(len(shards), _FEWEST_SHARDS), _BYTES_READ_WHOLE)
         for passage in _passages(spans, options, tokenizer):
             heapq.heappush(kept, (draw(), passage))
             held, read = held + len(passage) + _OVERHEAD_BYTES, read + len(passage)
@@ -103,6 +105,15 @@ def _sample(
             if read > most:
                 break
     return [passage for _, passage in sorted(kept)]
+
+
+def _shards(files: list[DataFile]) -> Iterator[list[Span]]:
+    """A file on the Hub stays whole, since any part of it costs the whole download."""
+    for spans in divide(files):
+        if not spans[0].file.hub_id:
+            yield spans
+        elif not spans[0].start:
+            yield [span._replace(stop=span.file.size) for span in spans]
 
 
 def _passages(spans: list[Span], options: TokenizeOptions, tokenizer: Tokenizer) -> Iterator[bytes]:
