@@ -1,7 +1,10 @@
 """For `callbacks=[...]` in jobs on Ray. They import nothing else of the tests."""
 
+import itertools
 import os
 import time
+
+import jax
 
 import durax
 
@@ -16,21 +19,36 @@ class Paced(durax.Callback):
 
 
 class Strikes(durax.Callback):
-    """DURAX_TEST_FAULT="NODE KIND" strikes at the third step of each attempt. NODE may be `any`."""
+    """DURAX_TEST_FAULT="NODE KIND" strikes early in each attempt. NODE may be `any`."""
 
     critical = True
 
     def on_fit_start(self, trainer, status):
-        self.step = status.step + 3
         names = "NODE_NAME", "NODE_RANK", "MEGASCALE_SLICE_ID", "CUDA_VISIBLE_DEVICES"
         print("worker", *(os.environ.get(name) or "-" for name in names), flush=True)
+        node, kind = os.environ.get("DURAX_TEST_FAULT", "none none").split()
+        self.kind = kind if node in ("any", os.environ.get("NODE_NAME")) else None
+        self.step = status.step + 3
+        if self.kind == "memory" and jax.process_count() == 1:
+            raise RuntimeError("RESOURCE_EXHAUSTED: out of memory")
+        if self.kind == "replay":
+            give_unsteady_results(trainer._state.setup.programs.step)
 
     def on_step_end(self, trainer, status):
-        node, kind = os.environ.get("DURAX_TEST_FAULT", "none none").split()
-        if status.step == self.step and node in ("any", os.environ.get("NODE_NAME")):
-            if kind == "stop":
-                trainer.request_stop()
-            elif kind == "crash":
-                os._exit(139)
-            else:
-                raise RuntimeError({"device": "CUDA_ERROR_ECC_UNCORRECTABLE", "bug": "a bug"}[kind])
+        kind = self.kind if status.step == self.step else None
+        if kind == "stop":
+            trainer.request_stop()
+        elif kind == "crash":
+            os._exit(139)
+        elif kind in ("device", "bug"):
+            raise RuntimeError("CUDA_ERROR_ECC_UNCORRECTABLE" if kind == "device" else "a bug")
+
+
+def give_unsteady_results(compilation):
+    update, calls = compilation.result(), itertools.count()
+
+    def unsteady(*arguments):
+        state, metrics = update(*arguments)
+        return state, metrics | {"learning/grad_norm": jax.numpy.float32(next(calls))}
+
+    compilation.result = lambda: unsteady

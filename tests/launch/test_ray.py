@@ -179,13 +179,14 @@ def test_what_a_restart_would_not_fix_ends_the_job(tmp_path, two_nodes, settings
 
 
 @long
-@pytest.mark.parametrize(("kind", "attempts"), [("device", 2), ("crash", 4)])
+@pytest.mark.parametrize(("kind", "attempts"), [("device", 2), ("replay", 2), ("crash", 4)])
 def test_a_bad_node_is_left_out(tmp_path, two_nodes, kind, attempts):
-    with launch(tmp_path, two_nodes, f"node-2 {kind}", steps=12, launch_num_nodes=2) as job:
+    settings = {"steps": 12, "launch_num_nodes": 2, "replay_check_period": 2}
+    with launch(tmp_path, two_nodes, f"node-2 {kind}", **settings) as job:
         job.finish()
     assert [len(team) for team in job.teams] == [2] * (attempts - 1) + [1]
     assert job.teams[-1] == ["node-1"] and len(losses(job.run_dir)) == 12
-    cause = "device_fault" if kind == "device" else "process_lost"
+    cause = "process_lost" if kind == "crash" else "device_fault"
     assert {event["cause"] for event in job.events("recovery")} == {cause}
 
 
@@ -202,8 +203,11 @@ def test_restarts_are_limited_only_while_they_bring_no_checkpoint(tmp_path, two_
 
 
 @long
-def test_with_too_few_nodes_a_job_waits_and_at_last_gives_up(tmp_path):
-    settings = {"launch_num_nodes": 2, "launch_min_nodes": 2, "step_timeout_seconds": 60}
+@pytest.mark.parametrize(
+    ("limit", "attempts"), [({"launch_min_nodes": 2}, 1), ({"fault": "any memory"}, 2)]
+)
+def test_with_too_few_nodes_a_job_waits_and_at_last_gives_up(tmp_path, limit, attempts):
+    settings = {"launch_num_nodes": 2, "step_timeout_seconds": 60, **limit}
     with (
         slowly(tmp_path),
         running_cluster(nodes=2) as cluster,
@@ -212,7 +216,7 @@ def test_with_too_few_nodes_a_job_waits_and_at_last_gives_up(tmp_path):
         job.until(lambda: (job.run_dir / "metrics.jsonl").exists())
         cluster.kill("node-1")
         job.finish(42)
-    assert len(job.teams) == 1
+    assert len(job.teams) == attempts
     assert "the job needs 2, and has 1" in job.events("stall")[-1]["waiting_for"]
     assert "step_timeout_seconds=60" in job.events("run_end")[-1]["error"]
 

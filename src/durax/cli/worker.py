@@ -13,6 +13,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from durax import background, storage
+from durax.config import Config
 from durax.parallel import jax_internals, signals
 
 _SECONDS_FOR_THE_COORDINATOR = 10.0
@@ -28,10 +29,8 @@ def run(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
     background.submit("orders", _take_orders, channel, orders)
 
     job = orders.get()
-    location, mark = job["mark"]
-    if storage.read_or_none(location) != mark:
-        problem = "this node doesn't see the launch's folder. Use a bucket or a shared file system"
-        raise job["config"].error(problem, "base_output_directory")
+    if job["mark"]:
+        _check_folder(job["config"], *job["mark"])
 
     from durax.train.attempt import train_attempt
 
@@ -53,6 +52,12 @@ def _take_orders(channel: Connection, orders: "queue.Queue[Any]") -> None:
         while True:
             orders.put(channel.recv())
     os.killpg(os.getpid(), signal.SIGKILL)
+
+
+def _check_folder(config: Config, location: str, mark: bytes) -> None:
+    if storage.read_or_none(location) != mark:
+        problem = "this node doesn't see the launch's folder. Use a bucket or a shared file system"
+        raise config.error(problem, "base_output_directory")
 
 
 def _prepare_to_join(assignment: dict[str, Any]) -> None:

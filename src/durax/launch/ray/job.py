@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import uuid
+from typing import Any
 
 from durax import extras, storage
 from durax.config import Config
@@ -45,7 +46,9 @@ def launch(config: Config) -> int:
 
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # Ray's own handler would exit with 15
         resolved, sizes = _checked(with_accelerator(config))
-        job = {"config": _for_workers(config, resolved), "mark": _mark_folder(resolved.run_dir)}
+        job: dict[str, Any] = {"config": _for_workers(config, resolved), "mark": None}
+        if config.launch.launch_check_storage:
+            job["mark"] = _mark_folder(resolved.run_dir)
         nodes = Nodes(resolved, _surroundings(config), job)
         with signals.caught(), contextlib.closing(nodes):
             return Driver(resolved, nodes, sizes).run()

@@ -172,8 +172,10 @@ class Nodes:
         self._inbox: queue.Queue[tuple[Node, Future[Any]]] = queue.Queue()
         # Well before JAX or Ray would notice, since a machine without power only falls silent.
         self._limit = max(_FEWEST_SILENT_SECONDS, config.run.heartbeat_timeout_seconds / 6)
-        self._updated_at, self._seconds_since_listing = time.monotonic(), 0.0
+        self._updated_at = time.monotonic()
         self._take_listing(ray.nodes())
+        # In the background, since Ray waits a minute for a head that has died.
+        self._listing = background.submit("nodes", _list_after_a_pause)
 
     @property
     def has_head(self) -> bool:
@@ -213,8 +215,10 @@ class Nodes:
         for node in [node for node in self.all.values() if node.silent_seconds > self._limit]:
             self.all.pop(node.place.key).give_up("node_frozen")
         self._seconds_since_listing += passed
-        if self._listing.done() and not self._listing.exception():
-            self._take_listing(self._listing.result())
+        if self._listing.done():
+            if not self._listing.exception():
+                self._take_listing(self._listing.result())
+            self._listing = background.submit("nodes", _list_after_a_pause)
 
     def start_standbys(self, but_for: Collection[Node] = ()) -> None:
         for node in self.all.values():
@@ -251,11 +255,12 @@ class Nodes:
         self.all.pop(node.place.key).give_up("node_lost")
 
     def _take_listing(self, listed: list[dict[str, Any]]) -> None:
-        def list_again() -> list[dict[str, Any]]:
-            time.sleep(_SECONDS_BETWEEN_LISTINGS)
-            return ray.nodes()
-
+        self._seconds_since_listing = 0.0
         for place in find_places(self._config, listed):
             if place.key not in self.all and place.key not in self._refused:
                 self.all[place.key] = Node(place, self._inbox)
-        self._listing, self._seconds_since_listing = background.submit("nodes", list_again), 0.0
+
+
+def _list_after_a_pause() -> list[dict[str, Any]]:
+    time.sleep(_SECONDS_BETWEEN_LISTINGS)
+    return ray.nodes()
