@@ -41,23 +41,24 @@ def rung(config: Config, budget: float, size: int) -> Rung | None:
     model = config.unchecked({"model_size": Setting(size, Origin("the ladder"))})[0].model
     if sizing.miss(model, size) > sizing.TOLERANCE:
         return None
-    length, batch = config.max_target_length, _batch(config, budget)
-    step = length * (batch.get("global_batch_size") or rows_per_step(config, 1))
-    steps = max(1, round(budget / flops_per_token(model, length) / step))
+    tokens = budget / flops_per_token(model, config.max_target_length)
+    batch = _batch(config, tokens)
+    step = config.max_target_length * (batch.get("global_batch_size") or rows_per_step(config, 1))
+    steps = max(1, round(tokens / step))
     return Rung(budget, size, parameter_count(model), steps * step, batch, steps)
 
 
-def _batch(config: Config, budget: float) -> dict[str, int]:
+def _batch(config: Config, tokens: float) -> dict[str, int]:
     # eval_steps counts batches, and every run has to score the same rows.
     if any(map(config.is_chosen, BATCH_KEYS)) or config.eval_steps != -1:
         return {}
-    tokens = 0.292 * budget**0.3271  # the best batch, as DeepSeek LLM (2024) fitted it
-    rows = 2 ** max(0, round(math.log2(tokens / config.max_target_length)))
+    # From 1e10 to 1e12 tokens this is near the published Step Law, 0.58 * tokens^0.571. At 1e6
+    # that law's batch is three times as large, and so few steps gave a clearly worse loss.
+    steps = 20 * tokens ** (1 / 3)
+    rows = 2 ** max(0, round(math.log2(tokens / steps / config.max_target_length)))
     # On any hardware, a device then takes no more rows at once than it does by default.
-    return {
-        "global_batch_size": rows,
-        "batch_devices": math.ceil(rows / config.per_device_batch_size),
-    }
+    devices = math.ceil(rows / config.per_device_batch_size)
+    return {"global_batch_size": rows, "batch_devices": devices}
 
 
 def _possible_rungs(config: Config, budget: float) -> list[Rung]:

@@ -60,7 +60,7 @@ class LossForecast(NamedTuple):
 
 def fit(points: Sequence[Point]) -> ScalingLaw:
     _, parameters, tokens, losses = np.transpose(points)
-    middle_size, middle_data = stats.gmean(parameters), stats.gmean(tokens)
+    middle_size, middle_data = stats.gmean([parameters, tokens], axis=1).tolist()
 
     def law(numbers: np.ndarray) -> ScalingLaw:
         # The optimizer moves each term's value in the middle of the runs, which they pin down best.
@@ -101,15 +101,22 @@ def interval(law: ScalingLaw, points: Sequence[Point], target: Point) -> tuple[f
         law.slopes(parameters, tokens)
     )
     by_chance = stats.t.ppf((1 + CONFIDENCE) / 2, freedom) * scatter * math.hypot(1, *weights)
-    decades = max(0, math.log10(target.budget / max(point.budget for point in points)))
-    width = math.hypot(by_chance, decades * _drift(points))
+    width = min(math.hypot(by_chance, _extrapolation_error(points, target.budget)), 1)
     return target.loss * math.exp(-width), target.loss * math.exp(width)
 
 
-def _drift(points: Sequence[Point]) -> float:
-    """How far the smaller budgets' law misses the largest budget, for each tenfold step."""
-    *_, second, largest = sorted({point.budget for point in points})
+def _extrapolation_error(points: Sequence[Point], budget: float) -> float:
+    """How far the smaller budgets' law misses the best runs of the largest, carried to `budget`."""
+    budgets = sorted({point.budget for point in points})
+    smallest, second, largest = budgets[0], budgets[-2], budgets[-1]
     law = fit([point for point in points if point.budget < largest])
     best = sorted((point for point in points if point.budget == largest), key=lambda p: p.loss)[:3]
     error = np.mean([math.log(law.loss(p.parameters, p.tokens) / p.loss) for p in best])
-    return abs(error) / math.log10(largest / second)
+
+    def departure(last: float, ahead: float) -> float:
+        """A curve leaves its chord by the product of the distances from the chord's ends."""
+        return math.log(ahead / last) * math.log(ahead / smallest)
+
+    # A step that is too short to show a departure shows only noise, which mustn't be magnified.
+    tried = departure(second, max(largest, 2 * second))
+    return float(abs(error) * departure(largest, max(budget, largest)) / tried)
