@@ -40,6 +40,7 @@ model_factory: ""                # a Flax NNX module in place of the decoder, ca
 attention_factory: ""            # a module in place of each layer's attention
 mlp_factory: ""                  # a module in place of each layer's MLP
 optimizer_factory: ""            # an Optax transformation in place of opt_type, called with the rate
+loss_factory: ""                 # a function of (logits, targets) that gives each token's loss, in place of the cross-entropy
 data_factory: ""                 # a function of the config that returns the training documents
 evaluators: []                   # functions whose metrics join each evaluation
 
@@ -221,6 +222,11 @@ diloco_sync_period: 36           # steps between merges
 diloco_outer_lr: 0.3             # the rate of the merging update
 diloco_outer_momentum: 0.9       # its Nesterov momentum
 
+# ---- Distillation
+teacher_path: ""                 # learn from this model's logits too; it takes what load_parameters_path does
+distill_alpha: 0.5               # the loss is this share of the divergence from the teacher, and the rest of the cross-entropy
+distill_temperature: 1.0         # divides both models' logits in that divergence, which is multiplied by its square
+
 # ---- Data
 dataset_type: files              # files, or synthetic (random tokens, for benchmarks)
 dataset_path: ""                 # where relative file patterns start; empty is the working folder
@@ -293,6 +299,7 @@ local_checkpoint_period: 0       # steps between saves there; 0 saves there only
 load_parameters_path: ""         # start from these weights: a checkpoint, run or Hugging Face folder, hf://org/name, models:/name/1, clearml://id
 load_full_state_path: ""         # start from this checkpoint or run, with its optimizer, step and data position
 use_ema_weights: false           # take a checkpoint's moving average in place of its weights
+keep_layers: []                  # for durax resize: the layers to keep, counted from 0, in place of evenly spaced ones
 
 # ---- Faults
 step_timeout_seconds: 1800       # exit 42, saving if possible, after this long without progress; 0 never does

@@ -85,7 +85,12 @@ class Config(Sections):
         for key in ("data_cache_dir", "metrics_file", "local_checkpoint_directory"):
             if getattr(self, key):
                 keys.append(key)
-        for key in ("tokenizer_path", "load_parameters_path", "load_full_state_path"):
+        for key in (
+            "tokenizer_path",
+            "load_parameters_path",
+            "load_full_state_path",
+            "teacher_path",
+        ):
             # These may also be names (`bytes`, `org/model`), which have to stay as they are.
             if getattr(self, key) != "bytes" and os.path.exists(getattr(self, key)):
                 keys.append(key)

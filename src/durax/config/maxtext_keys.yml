@@ -36,8 +36,17 @@ refused:
     keys: compiled_trainstep_file
   - advice: Pretrain here, then fine-tune the result of `durax export`
     keys:
-      use_dpo use_grpo dpo lora lora_input_adapters_path hf_lora_adapter_path student_overrides
-      teacher_overrides offline_data_dir learn_to_init_mode
+      use_dpo use_grpo dpo lora lora_input_adapters_path hf_lora_adapter_path
+  - advice: Name the teacher in teacher_path, and cut a student from it with `durax resize`
+    keys: student_overrides teacher_overrides offline_data_dir learn_to_init_mode
+  - advice: Give each of the `phases` its distill_alpha and distill_temperature
+    keys:
+      distill_alpha_end distill_alpha_schedule=constant distill_temperature_end
+      distill_temperature_schedule=constant
+  - advice: Durax distils logits only; remove the key
+    keys: distill_beta distill_beta_end
+  - advice: Use trainable_parameters_mask
+    keys: student_params_to_update
   - advice: Durax trains on text only; remove the key
     keys: use_multimodal use_audio use_mrope
   - advice: Durax predicts the next token; remove the key
@@ -342,10 +351,8 @@ without_effect:
     block_diffusion_logit_alignment block_diffusion_mask_id block_diffusion_min_noise
     causal_block_size communication_overlapping_alpha compressed_rope_max_timescale
     conv_chunksize_for_audio conv_stride_for_vit csa_teacher_two_pass d_model_for_audio
-    deepstack_visual_indexes_for_vit diloco_bucketize_non_scanned distill_alpha distill_alpha_end
-    distill_alpha_schedule distill_beta distill_beta_end distill_beta_schedule
+    deepstack_visual_indexes_for_vit diloco_bucketize_non_scanned distill_beta_schedule
     distill_feature_loss_type distill_layer_indices distill_student_weights_share_map
-    distill_temperature distill_temperature_end distill_temperature_schedule
     distill_weights_copy_map downsample_hidden_size_for_audio ds41_candidate_block_size
     ds41_candidate_source_layer ds41_candidate_topk_blocks ds41_compressed_rope_yarn
     ds41_engram_compressed_vocab_size ds41_engram_head_dim ds41_engram_layers
@@ -390,7 +397,7 @@ without_effect:
     projector_input_dim_for_vit projector_output_dim_for_vit prune_shared_indexers qk_clip_threshold
     qsa_attention_kernel qsa_indexer_mask remat_policy_for_vit rope_theta_for_vit
     scale_embedding_for_audio short_conv_kernel_size sinkhorn_iterations spatial_merge_size_for_vit
-    split_ngram_parts student_params_to_update synthetic_image_height_range
+    split_ngram_parts synthetic_image_height_range
     synthetic_image_width_range synthetic_num_images_per_example_range temporal_patch_size_for_vit
     tile_size_for_vit train_audio_column train_image_column use_audio_in_video
     use_csa_streamindex_kernel use_csa_vmap_selection_mask use_index_share use_mhc_pallas_kernel

@@ -192,3 +192,8 @@ _NOT_ARCHITECTURE = (
     "mtp_loss_scaling_factor",
 )
 ARCHITECTURE_KEYS = tuple(key for key in ModelConfig.model_fields if key not in _NOT_ARCHITECTURE)
+# These shape no array, so a phase may change them, and so may whoever loads weights.
+_YARN_KEYS = ("original_max_position_embeddings", "beta_fast", "beta_slow", "mscale")
+ROPE_KEYS = tuple(
+    key for key in ARCHITECTURE_KEYS if key.startswith(("rope_", "local_rope_", *_YARN_KEYS))
+)

@@ -9,6 +9,7 @@ from typing import Any
 import pydantic
 
 from durax.config.config import Config
+from durax.config.model_schema import ROPE_KEYS
 from durax.config.schema import SECTION_OF_KEY
 from durax.config.settings import DEFAULT, Origin, SetBy, Setting, quoted
 from durax.config.validation import conflicts, report, suggestion
@@ -24,7 +25,6 @@ SCHEDULE_KEYS = (
     "wsd_decay_steps_fraction",
     "wsd_decay_style",
 )
-_YARN_KEYS = ("original_max_position_embeddings", "beta_fast", "beta_slow", "mscale")
 PHASE_KEYS = (
     "train_files",
     "global_batch_size",
@@ -33,7 +33,9 @@ PHASE_KEYS = (
     "max_target_length",
     "max_position_embeddings",
     "remat_policy",
-    *(key for key in SECTION_OF_KEY if key.startswith(("rope_", "local_rope_", *_YARN_KEYS))),
+    "distill_alpha",
+    "distill_temperature",
+    *ROPE_KEYS,
     *SCHEDULE_KEYS,
 )
 _OWN_KEYS = ("name", "steps", "tokens")

@@ -105,6 +105,7 @@ class PluginConfig(Section):
     attention_factory: OptionalText
     mlp_factory: OptionalText
     optimizer_factory: OptionalText
+    loss_factory: OptionalText
     data_factory: OptionalText
     evaluators: TextList
 
@@ -207,6 +208,12 @@ class OptimizerConfig(Section):
     diloco_outer_momentum: Decay
 
 
+class DistillationConfig(Section):
+    teacher_path: OptionalText
+    distill_alpha: Fraction
+    distill_temperature: Positive
+
+
 class DataConfig(Section):
     dataset_type: Annotated[Literal["files", "synthetic"], synonyms(grain="files", hf="files")]
     dataset_path: OptionalText
@@ -303,6 +310,7 @@ class CheckpointConfig(Section):
     load_parameters_path: OptionalText
     load_full_state_path: OptionalText
     use_ema_weights: bool
+    keep_layers: Annotated[tuple[Count, ...], AsList]
 
 
 class FaultConfig(Section):
@@ -374,6 +382,7 @@ SECTIONS: dict[str, type[Section]] = {
     "model": ModelConfig,
     "execution": ExecutionConfig,
     "optimizer": OptimizerConfig,
+    "distillation": DistillationConfig,
     "data": DataConfig,
     "evaluation": EvaluationConfig,
     "checkpoint": CheckpointConfig,

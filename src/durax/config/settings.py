@@ -14,7 +14,7 @@ CONFIG_VERSION = 2
 
 # The keys that shape training or decide which checkpoints stay. Left unset, they keep the run's own
 # value. All others are about this machine or this command, or name code that would be imported.
-_KEPT_SECTIONS = ("campaign", "model", "optimizer", "data", "evaluation")
+_KEPT_SECTIONS = ("campaign", "model", "optimizer", "distillation", "data", "evaluation")
 _NOT_KEPT = """
     data_cache_dir allow_data_change prepare_engine ray_address record_internal_nn_metrics
     target_eval_loss early_stopping_patience early_stopping_min_delta
@@ -83,6 +83,7 @@ class Sections:
     model: schema.ModelConfig
     execution: schema.ExecutionConfig
     optimizer: schema.OptimizerConfig
+    distillation: schema.DistillationConfig
     data: schema.DataConfig
     evaluation: schema.EvaluationConfig
     checkpoint: schema.CheckpointConfig

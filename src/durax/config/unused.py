@@ -52,6 +52,7 @@ _NEEDS = [
         "adam_b1 adam_b2 adam_eps adam_eps_root",
     ),
     _equal("dtype", "float16", "loss_scale_initial loss_scale_growth_interval"),
+    _on("teacher_path", "distill_alpha distill_temperature"),
     _on("skip_step_on_spikes", "skip_step_interval skip_step_scaling_factor"),
     _on("rollback_on_divergence", "max_rollbacks"),
     _equal("registry", "clearml", "registry_project"),

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import jax
@@ -179,14 +179,14 @@ class MaxTextCheckpoint:
         except (LookupError, ValueError):
             raise InputError(f"{self.path} has layers of another kind. {_FAMILIES}") from None
 
-    def load_params(self, template: Params) -> Params:
-        """The weights, in the template's shardings and types. Every process calls this."""
+    def load_params(self, template: Params, only: Collection[str] = ()) -> Params:
+        """As `Weights.load`."""
         leaves = flatten_dict(template, sep="/")
         self._compare(leaves)
         views = self._parameters
         params = {
-            path: self._read(views[path], leaf, conversion(path, self._model, views))
-            for path, leaf in leaves.items()
+            path: self._read(views[path], leaves[path], conversion(path, self._model, views))
+            for path in only or leaves
         }
         return dict(unflatten_dict(params, sep="/"))
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from durax import storage
@@ -23,6 +23,7 @@ from durax.data import hub
 from durax.data.tokenizer import ByteTokenizer, Tokenizer
 from durax.errors import InputError
 from durax.model import Params
+from durax.model.params import by_name, nested
 
 _EMBEDDING = "params.embedding.tokens"
 
@@ -35,7 +36,8 @@ class Weights:
     # Asked only when it is needed, since it may take a download.
     find_dtype: Callable[[], str]
     # From a template of parameters to arrays in its shardings and types. Every process calls it.
-    load: Callable[[Params], Params]
+    # Names, as a second argument, pick the only parameters to read.
+    load: Callable[..., Params]
     checkpoint: SavedCheckpoint | None = None
 
     @property
@@ -103,11 +105,17 @@ def checkpoint_weights(checkpoint: SavedCheckpoint, use_ema: bool = False) -> We
         key=lambda array: math.prod(array["shape"]),
     )
     settings = model_settings(saved) | {"max_target_length": saved["max_target_length"]}
+
+    def load(template: Params, only: Collection[str] = ()) -> Params:
+        if only:
+            template = nested({name: by_name(template)[name] for name in only})
+        return checkpoint.load({tree: template})[tree]
+
     return Weights(
         checkpoint.path,
         settings | _tokenizer_settings(checkpoint, saved["vocab_size"]),
         lambda: largest["dtype"],
-        lambda template: checkpoint.load({tree: template})[tree],
+        load,
         checkpoint,
     )
 

@@ -141,19 +141,20 @@ def time_step(programs: Programs) -> tuple[float, float]:
     batches.close()
     with step.model.context():
         params = step.model.init(step.config.run.init_weights_seed)
+        frozen = [step.teacher.model.init(0)] if step.teacher else []
     state, update, seconds = step.initial_state(params), programs.step.result(), []
     for _ in range(_WARM_UP_STEPS + _TIMED_STEPS):
         started = time.perf_counter()
         with hosts.on_devices("a step"):
             # A rate of 0 takes the same time, and a run's own begins near it.
-            state, metrics = jax.block_until_ready(update(state, batch, np.float32(0)))
+            state, metrics = jax.block_until_ready(update(state, batch, np.float32(0), *frozen))
         seconds.append(time.perf_counter() - started)
     return statistics.median(seconds[_WARM_UP_STEPS:]), float(metrics["loss"])
 
 
 def _speed(step: TrainStep, seconds: float) -> str:
     rate = rows_per_step(step.config, step.mesh.size) * step.shape.length / seconds
-    tflops = rate * step.model.flops_per_token(step.shape.length) / step.mesh.size / 1e12
+    tflops = rate * step.flops_per_token(step.shape.length) / step.mesh.size / 1e12
     known_peak = accelerators.peak_tflops(step.mesh.devices.flat[0], step.model.execution.dtype)
     peak = step.config.run.peak_tflops_per_device or known_peak
     share = f"MFU {tflops / peak:.1%}" if peak else "MFU needs peak_tflops_per_device"

@@ -72,32 +72,47 @@ def _sharded(
         rows = -(-len(head) // options.vocab_tiles)
         tiles = [_Tile(first + at, head[at : at + rows]) for at in range(0, len(head), rows)]
         chunk = functools.partial(_chunk, tiles, vocab, vocab_axes, options)
-        tokens = hidden.shape[0] * hidden.shape[1]
-        count = -(-tokens // options.chunk_tokens)
-
-        def in_chunks(x: jax.Array) -> jax.Array:
-            padding = [(0, -tokens % count)] + [(0, 0)] * (x.ndim - 2)
-            return jnp.pad(jax.lax.collapse(x, 0, 2), padding).reshape(count, -1, *x.shape[2:])
-
-        def from_chunks(x: jax.Array) -> jax.Array:
-            return jax.lax.collapse(x, 0, 2)[:tokens].reshape(*hidden.shape[:2], *x.shape[2:])
-
         zeros = [jnp.zeros(tile.head.shape) for tile in tiles] if with_gradients else None
-        chunks = jax.tree.map(in_chunks, (hidden, *labels))
+        chunks = in_chunks((hidden, *labels), options.chunk_tokens)
         d_tiles, (terms, d_hidden) = jax.lax.scan(chunk, zeros, chunks)
         objective, sums = jax.lax.psum(jax.tree.map(jnp.sum, terms), token_axes)
-        losses = objective, sums, from_chunks(terms[1]["lm_loss"])
+        losses = objective, sums, from_chunks(terms[1]["lm_loss"], hidden.shape[:2])
         if d_tiles is None:
             return losses, None
-        d_head, d_hidden = jnp.concatenate(d_tiles), from_chunks(d_hidden)
+        d_head, d_hidden = jnp.concatenate(d_tiles), from_chunks(d_hidden, hidden.shape[:2])
         return losses, (jax.lax.psum(d_hidden, vocab_axes), jax.lax.psum(d_head, token_axes))
 
-    padded_head = jnp.pad(head.astype(hidden.dtype), [(0, -vocab % shard_count("vocab")), (0, 0)])
     arrays, labels = (spec("batch", "length", None), spec("vocab", None)), spec("batch", "length")
     out_specs = (PartitionSpec(), PartitionSpec(), labels), arrays if with_gradients else None
     run = on_each_shard(shard, (*arrays, labels, labels), out_specs)
-    losses, gradients = run(hidden, padded_head, targets, weights)
+    losses, gradients = run(hidden, padded_head(head, hidden.dtype), targets, weights)
     return losses, gradients and (gradients[0], gradients[1][:vocab].astype(head.dtype))
+
+
+def padded_head(head: jax.Array, dtype: Any) -> jax.Array:
+    """With as many rows as tensor parallelism can split."""
+    return jnp.pad(head.astype(dtype), [(0, -len(head) % shard_count("vocab")), (0, 0)])
+
+
+def in_chunks(arrays: Any, most_tokens: int, multiple_of: int = 1) -> Any:
+    """`[batch, length, ...]` to `[chunks, tokens, ...]`, padded with zeros."""
+
+    def cut(x: jax.Array) -> jax.Array:
+        x = jax.lax.collapse(x, 0, 2)
+        count = -(-len(x) // most_tokens)
+        padding = [(0, -len(x) % (count * multiple_of))] + [(0, 0)] * (x.ndim - 1)
+        return jnp.pad(x, padding).reshape(count, -1, *x.shape[1:])
+
+    return jax.tree.map(cut, arrays)
+
+
+def from_chunks(arrays: Any, shape: tuple[int, ...]) -> Any:
+    """Undoes `in_chunks`. `shape` is the batch and the length."""
+
+    def join(x: jax.Array) -> jax.Array:
+        return jax.lax.collapse(x, 0, 2)[: shape[0] * shape[1]].reshape(*shape, *x.shape[2:])
+
+    return jax.tree.map(join, arrays)
 
 
 def _chunk(
@@ -236,7 +251,7 @@ def target_scores(
         results = jax.lax.map(score, tokens, batch_size=min(chunk_tokens, targets.size))
         return tuple(result.reshape(targets.shape) for result in results)
 
-    padded_head = jnp.pad(head.astype(hidden.dtype), [(0, -vocab % shard_count("vocab")), (0, 0)])
     labels = spec("batch", "length")
     in_specs = spec("batch", "length", None), spec("vocab", None), labels
-    return on_each_shard(shard, in_specs, (labels, labels))(hidden, padded_head, targets)
+    run = on_each_shard(shard, in_specs, (labels, labels))
+    return run(hidden, padded_head(head, hidden.dtype), targets)

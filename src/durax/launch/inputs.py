@@ -26,6 +26,7 @@ logger = logging.getLogger(__name__)
 
 _BUCKET = re.compile(r"(gs|s3)://[^/]+")
 _START_KEYS = ("load_parameters_path", "load_full_state_path")
+_WEIGHTS_KEYS = (*_START_KEYS, "teacher_path")
 # Unlike these, `org/model` is a name on the Hub.
 _TOKENIZER_PATH = re.compile(r"[/.~]|\w+://|.*\.(json|model|tiktoken)$")
 _IF_UNSEEN = "If only the job can see it, set launch_check_storage=false."
@@ -42,7 +43,7 @@ def input_locations(config: Config) -> dict[str, list[str]]:
         found.setdefault("eval_tasks", []).append(task if "://" in task else local)
     if _TOKENIZER_PATH.match(data.tokenizer_path) or os.path.exists(data.tokenizer_path):
         found["tokenizer_path"] = [data.tokenizer_path]
-    found |= {key: [getattr(config, key)] for key in _START_KEYS if getattr(config, key)}
+    found |= {key: [getattr(config, key)] for key in _WEIGHTS_KEYS if getattr(config, key)}
 
     def is_stored(location: str) -> bool:
         return not (location.startswith((hub.SCHEME, "builtin:")) or registry.is_address(location))
@@ -127,7 +128,7 @@ def _as_trained(config: Config, can_see: Callable[[str], bool]) -> tuple[Config,
 
 
 def _check_seen(config: Config, seen: dict[str, list[str]]) -> None:
-    for key in _START_KEYS:
+    for key in _WEIGHTS_KEYS:
         if not all(map(storage.exists, seen.get(key, []))):
             raise config.error("there is nothing there", key)
     if seen.get("tokenizer_path"):

@@ -55,7 +55,11 @@ class Execution:
 
     @classmethod
     def choose(
-        cls, config: Config, mesh: Mesh, earlier: Mapping[str, Any] | None = None
+        cls,
+        config: Config,
+        mesh: Mesh,
+        earlier: Mapping[str, Any] | None = None,
+        taken_bytes: int = 0,  # of each device's memory, by a teacher
     ) -> "Execution":
         """`earlier` is the `record` of the run that this one resumes, whose kernels it keeps.
 
@@ -74,7 +78,7 @@ class Execution:
             message = "quantization=%s is emulated on this device (%s), which is slower than none"
             logger.warning(message, asked.quantization, device.device_kind)
 
-        remat_policy = _remat_policy(config, mesh, dtype)
+        remat_policy = _remat_policy(config, mesh, dtype, taken_bytes)
         execution = cls(
             platform=device.platform,
             dtype=dtype,
@@ -126,7 +130,7 @@ def compiler_options(mesh: Mesh) -> dict[str, Any]:
     return {name: value for name, value in options.items() if name not in users_flags}
 
 
-def _remat_policy(config: Config, mesh: Mesh, dtype: Any) -> str:
+def _remat_policy(config: Config, mesh: Mesh, dtype: Any, taken_bytes: int) -> str:
     if config.execution.remat_policy != "auto":
         return config.execution.remat_policy
     device, memory = mesh.devices.flat[0], None
@@ -136,7 +140,7 @@ def _remat_policy(config: Config, mesh: Mesh, dtype: Any) -> str:
         memory = min(choice.from_each_process(mesh, own))
     elif device.platform != "cpu":
         memory = accelerators.memory_bytes(device) or 0
-    return remat.cheapest_that_fits(config, mesh.shape, dtype, memory)
+    return remat.cheapest_that_fits(config, mesh.shape, dtype, memory and memory - taken_bytes)
 
 
 def _should_scan(config: Config, mesh: Mesh) -> bool:

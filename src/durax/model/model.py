@@ -1,7 +1,7 @@
 """The decoder as pure functions of a plain nested dict of parameters."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -14,17 +14,20 @@ from jax.sharding import Mesh
 from durax.config import Config
 from durax.data.batch import Batch, has_loss
 from durax.kernels.loss import LossOptions, cross_entropy, target_scores
+from durax.kernels.token_loss import Logits
 from durax.kernels.xla_attention import soft_capped
 from durax.model.decoder import Cache, Decoder, depth_names
 from durax.model.embedding import for_the_loss
 from durax.model.execution import Execution
 from durax.model.experts import rebalanced
 from durax.model.layer_kinds import layer_groups, layer_kinds
-from durax.model.params import HashRng, Params, by_name
+from durax.model.params import HashRng, Params, by_name, nested, subset
 from durax.model.user_modules import load_replacements
 from durax.parallel.sharding import shardings_of, stored_array
 
 Sums = dict[str, jax.Array]
+# In place of the cross-entropy: from the logits and each target's weight, the objective and sums.
+LogitsLoss = Callable[[Logits, Any], tuple[jax.Array, Sums]]
 
 
 class Model:
@@ -88,14 +91,16 @@ class Model:
         arrays = {path: named[tuple(map(str, path))] for path in self._paths}
         return nnx.merge(self._graph, unflatten_dict(arrays))
 
-    def init(self, seed: int) -> Params:
-        """Random parameters, each created where it will rest."""
+    def init(self, seed: int, only: Collection[str] = ()) -> Params:
+        """Random parameters, or `only` those so named, each created where it will rest."""
+        leaves = by_name(self.template)
+        template = nested({name: leaves[name] for name in only or leaves})
 
         def create(seed: jax.Array) -> Params:
-            params = _as_dicts(nnx.state(self._new_decoder(seed)))
-            return jax.tree.map(lambda array, leaf: array.astype(leaf.dtype), params, self.template)
+            params = subset(_as_dicts(nnx.state(self._new_decoder(seed))), template)
+            return jax.tree.map(lambda array, leaf: array.astype(leaf.dtype), params, template)
 
-        return jax.jit(create, out_shardings=shardings_of(self.template))(np.uint32(seed))
+        return jax.jit(create, out_shardings=shardings_of(template))(np.uint32(seed))
 
     def loss(
         self,
@@ -106,6 +111,7 @@ class Model:
         dropout_keys: jax.Array | None = None,
         health: bool = False,
         target_share: jax.Array | float = 1.0,  # of the step's tokens, those that have a loss
+        logits_loss: LogitsLoss | None = None,
     ) -> tuple[jax.Array, Sums]:
         """The objective, in which each target counts `token_weight`, and unweighted sums.
 
@@ -115,7 +121,10 @@ class Model:
         config, decoder = self.config, self._decoder(params)
         context = decoder.new_context(self.execution, batch, dropout_keys)
         state, statistics, _ = decoder(context)
-        objective, sums = self._cross_entropy(decoder, state, batch, token_weight, z_loss)
+        if logits_loss:
+            objective, sums = logits_loss(self._factors(decoder, state), token_weight)
+        else:
+            objective, sums = self._cross_entropy(decoder, state, batch, token_weight, z_loss)
         if health:
             sums["residual_square"] = statistics["residual_square"]
 
@@ -145,6 +154,16 @@ class Model:
         objective, sums, token_losses = cross_entropy(hidden, head, targets, weights, options)
         return objective, sums | {"row_losses": token_losses.sum(-1)}
 
+    def factored_logits(self, params: Params, batch: Batch) -> Logits:
+        """As in evaluation, without dropout."""
+        decoder = self._decoder(params)
+        state, _, _ = decoder(decoder.new_context(self.execution, batch))
+        return self._factors(decoder, state)
+
+    def _factors(self, decoder: Decoder, state: jax.Array) -> Logits:
+        hidden, head = for_the_loss(*decoder.with_head(state))
+        return Logits(hidden, head, len(head), self.config.final_logits_soft_cap)
+
     def update_buffers(self, params: Params, sums: Sums) -> Params:
         """Move each router's bias towards an even load, given the sums of a whole step."""
         if not (self.config.routed_bias and self.config.routed_bias_update_rate):
@@ -162,11 +181,10 @@ class Model:
 
     def token_scores(self, params: Params, batch: Batch) -> tuple[jax.Array, jax.Array]:
         """Each target's log-probability and whether it is the likeliest; 0 where it has no loss."""
-        decoder = self._decoder(params)
-        state, _, _ = decoder(decoder.new_context(self.execution, batch))
-        hidden, head = for_the_loss(*decoder.with_head(state))
-        options = self.execution.loss_chunk_tokens, self.config.final_logits_soft_cap
-        log_probability, is_greedy = target_scores(hidden, head, batch.targets, *options)
+        logits = self.factored_logits(params, batch)
+        assert logits.head is not None
+        options = batch.targets, self.execution.loss_chunk_tokens, logits.soft_cap
+        log_probability, is_greedy = target_scores(logits.hidden, logits.head, *options)
         return jnp.where(has_loss(batch), log_probability, 0), has_loss(batch) & is_greedy
 
     def logits(self, params: Params, tokens: jax.Array) -> jax.Array:

@@ -15,8 +15,9 @@ from durax import plugins
 from durax.config import Config
 from durax.data.batch import Batch, has_loss
 from durax.errors import ConfigError, DuraxError
+from durax.kernels.token_loss import Logits
 from durax.model.execution import Execution
-from durax.model.model import Model
+from durax.model.model import LogitsLoss, Model
 from durax.model.params import Params, by_name, nested
 from durax.model.user_modules import build_module
 from durax.parallel.mesh import batch_shape
@@ -147,21 +148,24 @@ class UserModel:
         dropout_keys: jax.Array | None = None,
         health: bool = False,
         target_share: jax.Array | float = 1.0,
+        logits_loss: LogitsLoss | None = None,
     ) -> tuple[jax.Array, dict[str, Any]]:
         """The objective, in which each target counts `token_weight`, and unweighted sums."""
         key = None if dropout_keys is None else dropout_keys[0]
         logits, written = self._logits(params, batch, key)
-        log_total, counts = jax.nn.logsumexp(logits, -1), has_loss(batch)
-        terms = {
-            "lm_loss": log_total - _at_targets(logits, batch),
-            "z_loss": z_loss * jnp.square(log_total),
-        }
-        sums: dict[str, Any] = {n: jnp.where(counts, term, 0).sum() for n, term in terms.items()}
-        sums["row_losses"] = jnp.where(counts, terms["lm_loss"], 0).sum(-1)
-        objective = token_weight * (sums["lm_loss"] + sums["z_loss"])
+        sums: dict[str, Any]
+        if logits_loss:
+            objective, sums = logits_loss(Logits(logits, None, logits.shape[-1]), token_weight)
+        else:
+            sums = _cross_entropy(logits, batch, z_loss)
+            objective = token_weight * (sums["lm_loss"] + sums["z_loss"])
         if written:
             sums |= {"written": jax.tree.map(jnp.float32, written), "calls": jnp.float32(1)}
         return objective, sums
+
+    def factored_logits(self, params: Params, batch: Batch) -> Logits:
+        """The module has multiplied them out itself."""
+        return Logits(self._logits(params, batch)[0], None, self.config.vocab_size)
 
     def update_buffers(self, params: Params, sums: dict[str, Any]) -> Params:
         """Each buffer that the module writes, such as BatchNorm's: its mean over microbatches."""
@@ -222,12 +226,22 @@ def _reseed(module: nnx.Module, key: jax.Array) -> None:
         stream.set_value(jax.random.split(jax.random.fold_in(key, number), stream.shape))
 
 
+def _cross_entropy(logits: jax.Array, batch: Batch, z_loss: float) -> dict[str, jax.Array]:
+    log_total, counts = jax.nn.logsumexp(logits, -1), has_loss(batch)
+    terms = {
+        "lm_loss": log_total - _at_targets(logits, batch),
+        "z_loss": z_loss * jnp.square(log_total),
+    }
+    sums = {name: jnp.where(counts, term, 0).sum() for name, term in terms.items()}
+    return sums | {"row_losses": jnp.where(counts, terms["lm_loss"], 0).sum(-1)}
+
+
 def _at_targets(scores: jax.Array, batch: Batch) -> jax.Array:
     return jnp.take_along_axis(scores, batch.targets[..., None], -1, mode="clip")[..., 0]
 
 
 def plug_in_error(config: Config, what: str, factory: Any, problem: str) -> ConfigError:
-    """Names the key that the `model` or `optimizer` came from, or else the Trainer's argument."""
+    """Names the key that a plug-in, such as the `model`, came from, or else its argument."""
     if getattr(config, f"{what}_factory"):
         return config.error(problem, f"{what}_factory")
     name = getattr(factory, "__name__", type(factory).__name__)

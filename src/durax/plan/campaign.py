@@ -155,7 +155,7 @@ def plan_campaign(ahead: Forecast, chips: Chips, step: TrainStep | None = None) 
     phases, own_hours = [], 0.0
     for span in schedule.spans if schedule else ():
         if schedule and span.end > span.start:
-            hours_per_token = step.model.flops_per_token(span.data.spec.length) / flops_per_hour
+            hours_per_token = step.flops_per_token(span.data.spec.length) / flops_per_hour
             phases.append(_phase_plan(schedule, span, run.step, hours_per_token))
             own_hours += hours_per_token * _tokens_after(run.trunk_steps, schedule, span)
 

@@ -143,7 +143,7 @@ def plan_of_step(step: TrainStep, hardware: Hardware) -> Plan:
 def seconds_of_products(step: TrainStep) -> float | None:
     """A step's time at `plan_mfu`, with no device idle. None if the peak rate is unknown."""
     config, (_, _, length) = step.config, step.shape
-    flops = step.shape.capacity * length * step.model.flops_per_token(length)
+    flops = step.shape.capacity * length * step.flops_per_token(length)
     device, dtype = step.mesh.devices.flat[0], step.model.execution.dtype
     peak = config.run.peak_tflops_per_device or peak_tflops(device, dtype)
     return flops / (step.mesh.size * peak * 1e12 * config.launch.plan_mfu) if peak else None
@@ -244,7 +244,9 @@ def _memory_from_refusal(step: TrainStep, error: Exception) -> _Memory:
         raise DuraxError(f"the compiler refused the step: {str(error)[:2000]}") from error
     arguments = sum(
         math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
-        for array in jax.tree.leaves((step.state_template, step.batch_template))
+        for array in jax.tree.leaves(
+            (step.state_template, step.batch_template, step.frozen_template)
+        )
     )
     size = re.search(r"(Used |temporaries\s+\()([\d.]+)([MGT])", str(error))
     if not size:

@@ -18,7 +18,11 @@ _EVALUATION_KEYS = """
     evaluated_data eval_data_columns eval_steps evaluators max_target_length packing
     tokenizer_path add_bos add_eos dataset_type sft_train_on_completion_only eval_fewshot
 """.split()
-_TRAINING_LOSS_KEYS = ("train_files", "z_loss_multiplier", "load_balance_loss_weight")
+# `loss` and `teacher` are no keys either. They stand for the user's loss and the teacher's weights.
+_TRAINING_LOSS_KEYS = """
+    train_files z_loss_multiplier load_balance_loss_weight
+    loss teacher teacher_path distill_alpha distill_temperature
+""".split()
 _OTHER_KEYS_OF_THE_LOSS = """
     max_target_length mtp_loss_scaling_factor dropout_rate quantization reuse_example_batch
     sft_train_on_completion_only allow_data_change

@@ -71,7 +71,7 @@ class DiLoCo:
         return state | changes
 
     def update(
-        self, learn: Callable[..., Any], state: State, batch: Batch, keys: Any, rate: jax.Array
+        self, learn: Callable[..., Any], state: State, batch: Batch, keys: Any, *shared: Any
     ) -> tuple[State, Metrics]:
         """Each replica learns from its own rows. At the end of a period, they sync."""
 
@@ -82,11 +82,11 @@ class DiLoCo:
         each, rows = PartitionSpec("diloco"), PartitionSpec(None, "diloco")
         replicas, metrics = jax.shard_map(
             on_each_replica,
-            in_specs=(each, rows, rows, PartitionSpec()),
+            in_specs=(each, rows, rows, *[PartitionSpec()] * len(shared)),
             out_specs=each,
             axis_names={"diloco"},
             check_vma=False,
-        )(on_devices(state["replicas"]), batch, keys, rate)
+        )(on_devices(state["replicas"]), batch, keys, *shared)
 
         finished = state["step"] + 1
         params, momentum, own_params = jax.lax.cond(

@@ -74,7 +74,7 @@ class MetricsLog:
     def _speed(self, step: TrainStep, seconds: float) -> dict[str, float]:
         shape, mesh = step.shape, step.mesh
         if step not in self._flops_per_token:
-            self._flops_per_token[step] = step.model.flops_per_token(shape.length)
+            self._flops_per_token[step] = step.flops_per_token(shape.length)
         tokens_per_second = shape.capacity * shape.length / mesh.size / seconds
         tflops = tokens_per_second * self._flops_per_token[step] / 1e12
         metrics = {

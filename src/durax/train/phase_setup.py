@@ -20,7 +20,6 @@ from durax.config.settings import DEFAULT
 from durax.data.datasets import Dataset, load_data_of_phases
 from durax.data.sources.source import is_mixture
 from durax.eval.evaluator import Evaluator, evaluating_phase, load_evaluator
-from durax.model.execution import Execution
 from durax.parallel.mesh import create_mesh
 from durax.parallel.watchdog import Work
 from durax.train.recovery import devices_at_full_size
@@ -35,6 +34,7 @@ class Plugins(NamedTuple):
     model: Callable[..., Any] | None = None
     optimizer: Callable[..., Any] | None = None
     data: Any = None
+    loss: Callable[..., Any] | None = None
 
 
 class Programs:
@@ -156,14 +156,13 @@ def programs_of(
 
     `earlier_kernels` holds, by a phase's name, what a resumed run chose when it last trained.
     """
-    model, optimizer, _ = plugins or Plugins()
+    model, optimizer, _, loss = plugins or Plugins()
     shared: dict[Any, Programs] = {}
     for phase in phases:
         if _program(phase.config) not in shared:
             with phase.blamed():
                 earlier = (earlier_kernels or {}).get(phase.name)
-                execution = Execution.choose(phase.config, mesh, earlier)
-                step = TrainStep(phase.config, mesh, model, optimizer, execution)
+                step = TrainStep(phase.config, mesh, model, optimizer, None, loss, earlier)
                 for other in list(shared.values())[:1]:
                     _check_same_state(other.train_step, step)
             shared[_program(phase.config)] = Programs(step)
@@ -183,4 +182,4 @@ def _mesh(phase: Phase, devices: Sequence[Any] | None) -> Mesh:
 
 
 def _program(config: Config) -> Any:
-    return config.model, config.execution, is_mixture(config)
+    return config.model, config.execution, config.distillation, is_mixture(config)

@@ -160,7 +160,7 @@ def _check_that_scores_exist(config: Config, names: Sequence[str]) -> None:
 
 def write_settings(config: Config, setups: Sequence[PhaseSetup]) -> None:
     """Write config.yml, and record the tokenizer, data and kernels. Every process calls it."""
-    chosen = {setup.phase.name: setup.train_step.model.execution.record() for setup in setups}
+    chosen = {setup.phase.name: setup.train_step.kernels() for setup in setups}
     kernels = json.dumps({"format_version": _KERNELS_VERSION, "phases": chosen})
     corpora = [corpus for setup in setups for corpus in setup.data.corpora]
     corpora += setups[0].evaluator.corpora if setups[0].evaluator else []

@@ -18,6 +18,7 @@ from durax.parallel.sharding import filled
 from durax.train import config_diff, divergence
 from durax.train.divergence import LossWatch
 from durax.train.early_stopping import EarlyStopping
+from durax.train.objective import check_loss_is_given, with_changes_of_objective
 from durax.train.phase_setup import PhaseSetup
 from durax.train.replay import compute_twice
 from durax.train.resume import RunProgress
@@ -46,6 +47,11 @@ class RunState:
         self._given: GivenWeights | None = None
         # Held while the arrays and the step don't belong together.
         self.lock = threading.RLock()
+        self._frozen: list[Any] = []  # the step's further arguments
+        self._teacher_record = None
+        if teacher := setups[0].train_step.teacher:
+            params, self._teacher_record = teacher.load()
+            self._frozen.append(params)
         self.restore()
         if config_diff.changes_training(self.changes):
             self._settle()
@@ -92,6 +98,9 @@ class RunState:
                 self.arrays = train_step.with_new_average(self.arrays)
 
     def _plan(self, stored: Mapping[str, Any], saved_config: Mapping[str, Any] | None) -> None:
+        check_loss_is_given(
+            self.config, stored.get("objective", {}), self.setups[0].train_step.objective
+        )
         spans, rewinds = [setup.span for setup in self.setups], self._checkpointer.rewinds()
         self.schedule = RunSchedule.plan(spans, rewinds, self.step, stored, saved_config)
 
@@ -126,7 +135,11 @@ class RunState:
             scored = stored.get("evaluated_data", "unknown" if is_other else None)
             if scored not in (None, evaluator.digest):
                 changes["evaluated_data"] = {"old": scored, "new": evaluator.digest}
-        return changes
+        before_now = stored.get("objective", {}), self._objective_record()
+        return with_changes_of_objective(changes, self.config, *before_now)
+
+    def _objective_record(self) -> dict[str, Any]:
+        return self.setup.train_step.objective.record | {"teacher": self._teacher_record}
 
     def take_changes(self) -> config_diff.Changes:
         """The settings that differ from the checkpoint's, once."""
@@ -141,17 +154,18 @@ class RunState:
         if setup is not self.setup:
             self._enter_phase(setup)
         programs, rate = setup.programs, np.float32(self.schedule.rate(step))
+        arguments = batch, rate, *self._frozen
         health_period = self.config.evaluation.record_internal_nn_metrics
         replay_period = self.config.faults.replay_check_period
         with self.lock, hosts.on_devices(f"step {step}"):
             health = {}
             if health_period and step % health_period == 0:
-                health = programs.health.result()(self.arrays, batch, rate)
+                health = programs.health.result()(self.arrays, *arguments)
             update = programs.step.result()
             if replay_period and step % replay_period == 0:
-                self.arrays, metrics = compute_twice(update, self.arrays, batch, rate)
+                self.arrays, metrics = compute_twice(update, self.arrays, *arguments)
             else:
-                self.arrays, metrics = update(self.arrays, batch, rate)
+                self.arrays, metrics = update(self.arrays, *arguments)
             if step == self.schedule.total_steps:
                 self.arrays = setup.train_step.finished(self.arrays, step)
             self.step, self.is_saved, self.has_untried_weights = step, False, False
@@ -161,7 +175,8 @@ class RunState:
     def _enter_phase(self, setup: PhaseSetup) -> None:
         before, progress = self.setup, self.progress
         progress.settled_step = self.step
-        if (setup.data.spec, setup.config.model) != (before.data.spec, before.config.model):
+        old, new = ((s.data.spec, s.config.model, s.config.distillation) for s in (before, setup))
+        if old != new:
             progress.loss_watch = progress.loss_watch.with_new_data()
         elif setup.phase.has_own_schedule:
             progress.loss_watch = progress.loss_watch.with_new_rate(self._floor_of_climbs)
@@ -268,7 +283,8 @@ class RunState:
     def record_loss_of_calm_batch(self, setup: PhaseSetup, batch: Batch) -> None:
         """If the weights still do well on it, the jump came from the data."""
         with hosts.on_devices("the check of a jump in the loss"):
-            loss = float(setup.programs.loss.result()(self.arrays, batch, np.float32(0)))
+            compute_loss = setup.programs.loss.result()
+            loss = float(compute_loss(self.arrays, batch, np.float32(0), *self._frozen))
         if loss <= self.progress.loss_watch.highest_calm_loss():
             self.progress.loss_watch = LossWatch()
 
@@ -327,6 +343,7 @@ class RunState:
             "phase_settings": {key: value for key, value in own.items() if value != shared[key]},
             "evaluated_data": setup.evaluator.digest if setup.evaluator else None,
             "evaluated_parts": setup.evaluator.parts if setup.evaluator else {},
+            "objective": self._objective_record(),
             "unwritten_lines": unwritten_lines,
             "callbacks": callback_states,
         }

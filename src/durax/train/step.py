@@ -1,7 +1,7 @@
 """One update, as a single compiled program."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -25,7 +25,9 @@ from durax.parallel.mesh import batch_shape
 from durax.parallel.sharding import filled, shardings_of, stored_array
 from durax.train.diloco import DiLoCo
 from durax.train.health import Metrics, expert_metrics, global_norm, layer_metrics, weight_norm
+from durax.train.objective import Objective, UserLoss, total_loss
 from durax.train.step_gradients import Gradients, check_types
+from durax.train.teacher import Teacher
 
 State = dict[str, Any]
 
@@ -43,8 +45,18 @@ class TrainStep:
         model: Callable[..., Any] | None = None,
         optimizer: Callable[..., Any] | None = None,
         execution: Execution | None = None,
+        loss: UserLoss | None = None,
+        earlier_kernels: Mapping[str, Any] | None = None,  # what `kernels` gave, before a resume
     ) -> None:
         self.config, self.mesh, self.shape = config, mesh, batch_shape(config, mesh)
+        self.teacher, taken_bytes = None, 0
+        if config.distillation.teacher_path:
+            self.teacher = Teacher(config, mesh, model, (earlier_kernels or {}).get("teacher"))
+            taken_bytes = self.teacher.device_bytes
+        self.objective = Objective(config, loss, self.teacher)
+        # The step's further arguments, which it never changes: the teacher's weights, if any.
+        self.frozen_template = (self.teacher.model.template,) if self.teacher else ()
+        execution = execution or Execution.choose(config, mesh, earlier_kernels, taken_bytes)
         self.model = load_model(config, mesh, model, execution)
         check_types(config, self.model)
         self.optimizer = load_optimizer(config, self.model, optimizer)
@@ -71,6 +83,14 @@ class TrainStep:
 
     def _replicated(self, value: Any) -> jax.ShapeDtypeStruct:
         return stored_array(self.mesh, (None,) * value.ndim, value.shape, value.dtype)
+
+    def kernels(self) -> dict[str, Any]:
+        """What was chosen for this hardware, as JSON can hold it."""
+        of_teacher = {"teacher": self.teacher.model.execution.record()} if self.teacher else {}
+        return self.model.execution.record() | of_teacher
+
+    def flops_per_token(self, length: int) -> float:
+        return self.model.flops_per_token(length) + self.objective.teacher_flops_per_token(length)
 
     def initial_state(self, params: Params) -> State:
         learner = {
@@ -115,7 +135,7 @@ class TrainStep:
         return averaged(average, params, config.ema_decay, jnp.maximum(step - first_step, 0))
 
     def lower(self) -> jax.stages.Lowered:
-        """Compiled, it takes `(state, batch, learning_rate)` and gives `(state, metrics)`."""
+        """Compiled, it takes `(state, batch, rate, *frozen)` and gives `(state, metrics)`."""
         outputs = shardings_of(self.state_template), self._replicated(np.float32(0)).sharding
         return self._lower(self._update, out_shardings=outputs, donate_argnums=0)
 
@@ -125,8 +145,8 @@ class TrainStep:
         It rehearses the step and changes nothing, since two programs may round differently.
         """
 
-        def rehearse(state: State, batch: Batch, rate: jax.Array) -> Metrics:
-            metrics = self._update(state, batch, rate, health=True)[1]
+        def rehearse(state: State, batch: Batch, *others: Any) -> Metrics:
+            metrics = self._update(state, batch, *others, health=True)[1]
             return {name: value for name, value in metrics.items() if name.startswith("layers/")}
 
         return self._lower(rehearse, out_shardings=self._replicated(np.float32(0)).sharding)
@@ -134,8 +154,8 @@ class TrainStep:
     def lower_loss(self) -> jax.stages.Lowered:
         """Takes the step's arguments, and gives only the loss, so it has no backward pass."""
 
-        def loss(state: State, batch: Batch, rate: jax.Array) -> jax.Array:
-            return self._update(state, batch, rate)[1]["loss"]
+        def loss(state: State, batch: Batch, *others: Any) -> jax.Array:
+            return self._update(state, batch, *others)[1]["loss"]
 
         return self._lower(loss, out_shardings=self._replicated(np.float32(0)).sharding)
 
@@ -143,15 +163,19 @@ class TrainStep:
         arguments = self.state_template, self.batch_template, self._replicated(np.float32(0))
         with self.model.context():
             flags = self.model.execution.compiler_options
-            return jax.jit(function, compiler_options=flags, **options).lower(*arguments)
+            # A teacher takes its memory also in a phase that doesn't use it, and a plan shows that.
+            jitted = jax.jit(
+                function, compiler_options=flags, keep_unused=bool(self.teacher), **options
+            )
+            return jitted.lower(*arguments, *self.frozen_template)
 
     def _update(
-        self, state: State, batch: Batch, rate: jax.Array, health: bool = False
+        self, state: State, batch: Batch, rate: jax.Array, *frozen: Params, health: bool = False
     ) -> tuple[State, Metrics]:
         learn = functools.partial(self._learn, health=health)
         if self._diloco:
             learn = functools.partial(self._diloco.update, learn)
-        changes, metrics = learn(state, batch, self._dropout_keys(state["step"]), rate)
+        changes, metrics = learn(state, batch, self._dropout_keys(state["step"]), rate, *frozen)
         if self.config.optimizer.ema_decay:
             changes["ema"] = self._averaged(state["ema"], changes["params"], state["step"])
         return changes | {"step": state["step"] + 1}, metrics
@@ -162,7 +186,14 @@ class TrainStep:
         return jax.random.split(key, self.shape.capacity).reshape(self.shape[:2])
 
     def _learn(
-        self, learner: State, batch: Batch, keys: jax.Array, rate: jax.Array, health: bool
+        self,
+        learner: State,
+        batch: Batch,
+        keys: jax.Array,
+        rate: jax.Array,
+        teacher: Params | None = None,
+        *,
+        health: bool,
     ) -> tuple[State, Metrics]:
         config, trainable = self.config.optimizer, self.optimizer.trainable
         params = learner["params"]
@@ -171,11 +202,13 @@ class TrainStep:
         # Every target of the step weighs the same, however the rows divide into microbatches.
         targets = has_loss(batch).sum()
         weight = 1 / jnp.maximum(targets, 1)
-        differentiate = Gradients(self.config, self.model, trainable, health)
-        gradients, sums, row_losses = differentiate(params, batch, keys, weight * loss_scale)
+        differentiate = Gradients(self.config, self.model, self.objective, trainable, health)
+        gradients, sums, row_losses = differentiate(
+            params, teacher, batch, keys, weight * loss_scale
+        )
 
         losses = {name: total * weight for name, total in sums.items() if name.endswith("_loss")}
-        loss, norm = jnp.asarray(sum(losses.values())), global_norm(gradients) / loss_scale
+        loss, norm = total_loss(losses), global_norm(gradients) / loss_scale
         threshold = config.gradient_clipping_threshold
         clip = threshold / jnp.maximum(norm, threshold) if threshold else 1.0
         clipped = jax.tree.map(lambda g: jnp.float32(g) * (clip / loss_scale), gradients)
@@ -188,7 +221,7 @@ class TrainStep:
         new_params = self._with_new_buffers(merged(params, trained), sums, accepted)
         metrics = {
             "loss": loss,
-            **losses,
+            **{name: term for name, term in losses.items() if name != "mixed_loss"},
             "grad_norm": norm * clip,
             "raw_grad_norm": norm,
             "param_norm": weight_norm(self.model, new_params),

@@ -14,6 +14,7 @@ from durax.model.params import merged, subset
 from durax.model.user_model import AnyModel, UserModel
 from durax.optim.state import sharded_over_data
 from durax.parallel.sharding import as_stored
+from durax.train.objective import Objective
 
 Sums = dict[str, Any]
 # The gradients, the model's sums, and each row's cross-entropy as `[microbatches, rows]`.
@@ -31,10 +32,15 @@ def check_types(config: Config, model: AnyModel) -> None:
 
 
 class Gradients:
-    def __init__(self, config: Config, model: AnyModel, trainable: Params, health: bool) -> None:
-        self._config, self._model, self._trainable, self._health = config, model, trainable, health
+    def __init__(
+        self, config: Config, model: AnyModel, objective: Objective, trainable: Params, health: bool
+    ) -> None:
+        self._config, self._model, self._objective = config, model, objective
+        self._trainable, self._health = trainable, health
 
-    def __call__(self, params: Params, batch: Batch, keys: Any, weight: Any) -> Totals:
+    def __call__(
+        self, params: Params, teacher: Params | None, batch: Batch, keys: Any, weight: Any
+    ) -> Totals:
         """The gradients are of the trainable parameters, with each target counting `weight`."""
         shape = self._model.mesh.shape
         has_loop = len(batch.inputs) > 1 or shape["pipeline"] > 1
@@ -42,7 +48,7 @@ class Gradients:
         copies_apart = has_loop and shape["data"] > 1 and isinstance(self._model, Model)
         accumulate = self._accumulate_in_each_copy if copies_apart else self._accumulate
         target_share = has_loss(batch).sum() / jnp.maximum((batch.segment_ids != 0).sum(), 1)
-        gradients, sums, row_losses = accumulate(params, batch, keys, weight, target_share)
+        gradients, sums, row_losses = accumulate(params, teacher, batch, keys, weight, target_share)
         template = sharded_over_data(self._trainable, self._config.execution)
         return as_stored(gradients, template), sums, row_losses
 
@@ -57,25 +63,31 @@ class Gradients:
 
         return jax.shard_map(
             in_one_copy,
-            in_specs=(whole, rows, rows, whole, whole),
+            in_specs=(whole, whole, rows, rows, whole, whole),
             out_specs=(whole, whole, rows),
             axis_names={"data"},
             check_vma=False,
         )(*arguments)
 
     def _accumulate(
-        self, params: Params, batch: Batch, keys: Any, weight: Any, target_share: Any
+        self,
+        params: Params,
+        teacher: Params | None,
+        batch: Batch,
+        keys: Any,
+        weight: Any,
+        target_share: Any,
     ) -> Totals:
         z_loss, dtype = self._config.optimizer.z_loss_multiplier, self._config.execution.grad_dtype
         trained = subset(params, self._trainable)
 
-        def loss(trained: Params, rows: Batch, keys: Any) -> tuple[jax.Array, Sums]:
-            return self._model.loss(
-                merged(params, trained), rows, weight, z_loss, keys, self._health, target_share
-            )
+        def loss(trained: Params, rows: Batch, keys: Any, own: Any) -> tuple[jax.Array, Sums]:
+            options = weight, z_loss, keys, self._health, target_share, own
+            return self._model.loss(merged(params, trained), rows, *options)
 
         def microbatch(rows: Batch, keys: Any) -> tuple[Params, Sums]:
-            gradients, sums = jax.grad(loss, has_aux=True)(trained, rows, keys)
+            rows, own_loss = self._objective.for_rows(rows, teacher, self._model.execution)
+            gradients, sums = jax.grad(loss, has_aux=True)(trained, rows, keys, own_loss)
             gradients = jax.tree.map(lambda gradient: gradient.astype(dtype), gradients)
             return as_stored(gradients, self._trainable), sums
 

@@ -61,9 +61,11 @@ class Trainer:
         model: Callable[..., Any] | None = None,
         optimizer: Callable[..., Any] | None = None,
         data: Any = None,
+        loss: Callable[..., Any] | None = None,
     ) -> None:
         """`model` is called with `(config, nnx.Rngs)`, and `optimizer` with the learning rate.
-        `data` is a sequence of texts, of id lists, or of rows with the text column."""
+        `data` is a sequence of texts, of id lists, or of rows with the text column.
+        `loss` takes logits `[..., vocab]` and targets `[...]`, and gives each token's loss."""
         self._started: float | None = time.time()  # until the first fit reports it
         self._requests = Requests()
         self._turn, self._is_fitting, self._is_closed = threading.RLock(), False, False
@@ -74,7 +76,7 @@ class Trainer:
             own = users_callbacks(config, callbacks)
             self._evaluators = UserEvaluators(self, config, evaluators or {})
         with contextlib.ExitStack() as resources:
-            plugins = Plugins(model, optimizer, data)
+            plugins = Plugins(model, optimizer, data, loss)
             run = open_run(config, devices, plugins, self._evaluators.names, resources)
             self._state, self._metrics = run.state, run.metrics
             self.config, self.run_dir = run.state.config, run.state.config.run_dir

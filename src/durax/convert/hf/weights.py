@@ -37,14 +37,16 @@ _DERIVED = re.compile(r".*(\.attn\.(masked_)?bias|rotary_emb\.inv_freq)")
 _VISION = ("vision_tower.", "multi_modal_projector.")
 
 
-def load_params(location: str, family: ModelFamily, template: Mapping[str, Any]) -> dict[str, Any]:
-    """The model's weights, with the template's shardings and types."""
+def load_params(
+    location: str, family: ModelFamily, template: Mapping[str, Any], only: Collection[str] = ()
+) -> dict[str, Any]:
+    """The model's weights, or `only` those so named, with the template's shardings and types."""
     leaves = flatten_dict(template, sep="/")
     model, stored = _open(location)
     stored = _parameters(stored, location, family, model)
     _check(location, family, model, leaves, stored)
     # A parameter exists twice for a moment, which costs least while few others are loaded.
-    paths = sorted(leaves, key=lambda path: -leaves[path].size)
+    paths = sorted(only or leaves, key=lambda path: -leaves[path].size)
     params = {path: _load_leaf(family, model, path, leaves[path], stored) for path in paths}
     return dict(unflatten_dict(params, sep="/"))
 
