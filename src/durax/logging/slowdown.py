@@ -19,8 +19,11 @@ class Slowdown(Callback):
     """The steps' times leave out evaluations and the blocking part of saves."""
 
     def __init__(self) -> None:
-        self._tokens_a_step = 0
-        self._start_afresh()
+        self._tokens_a_step, self._usual = 0, 0.0
+        self._block: list[float] = []
+        # The mean seconds of blocks: the recent healthy ones, and the slow ones since.
+        self._healthy: collections.deque[float] = collections.deque(maxlen=_BLOCKS_KEPT)
+        self._slow: list[float] = []
 
     def on_event(self, trainer: Trainer, event: Mapping[str, Any]) -> None:
         if event["event_type"] == "phase":
@@ -54,7 +57,5 @@ class Slowdown(Callback):
         self._usual, self._slow = min(recent, self._usual) if is_settled else recent, []
 
     def _start_afresh(self) -> None:
-        self._block: list[float] = []
-        self._slow: list[float] = []
-        self._healthy: collections.deque[float] = collections.deque(maxlen=_BLOCKS_KEPT)
-        self._usual = 0.0
+        self._block, self._slow = [], []
+        self._healthy.clear()

@@ -35,7 +35,7 @@ _CAUSES = {DATA: "data", LOGS: "storage", CALLBACKS: "device", PROBE: "device", 
 WINDOW_SECONDS, WINDOW_STEPS = 3.0, 10  # at least both lie between two comparisons
 _SHARE_OF_WINDOW = 0.2  # that a host must cost the others
 _SHORTEST_DELAY, _SHORTEST_SAVE_DELAY = 0.02, 2.0  # seconds
-_PROBE_SHARE = 0.0005  # of the devices' time
+_PROBE_RUNS, _PROBE_SHARE = 6, 0.0005  # the share is of the devices' time
 
 Report = Mapping[str, Any]  # a process's `host`, and its seconds by activity
 Suspect = dict[str, Any]  # the fields of a `straggler` event
@@ -64,6 +64,7 @@ class Suspects:
                 )
 
     def is_undecided(self) -> bool:
+        """Whether the last comparison found a slow host that has not been named."""
         return bool(self._recent) and self._recent[-1] not in (None, *self._named)
 
 
@@ -109,7 +110,7 @@ class StepTimes:
         self._comparer = background.Pool("stragglers")
         self._comparing: Future[None] | None = None
         self._in_step: dict[str, float] = {}
-        self._probe_now, self._next_probe = True, 0.0
+        self._steps, self._probe_now, self._next_probe = 0, True, 0.0
         self._start_window()
 
     @contextlib.contextmanager
@@ -118,9 +119,10 @@ class StepTimes:
         yield
         self._in_step[activity] = self._in_step.get(activity, 0) + time.monotonic() - started
 
-    def end_step(self, results: Sequence[jax.Array]) -> None:
+    def end_step(self, results: Sequence[Any]) -> None:
         """Work counts only if the devices have run out of theirs: these `results` are ready."""
-        spent, self._in_step, self._steps = self._in_step, {}, self._steps + 1
+        spent, self._in_step = self._in_step, {}
+        self._steps += 1
         if sum(spent.values()) > _SHORTEST_DELAY and all(each.is_ready() for each in results):
             for activity, seconds in spent.items():
                 self._delays[activity] += seconds
@@ -149,7 +151,7 @@ class StepTimes:
         self._since, self._steps = time.monotonic(), 0
 
     def _compare(self, step: int, delays: dict[str, float], seconds: float) -> None:
-        own = {"host": socket.gethostname(), **delays}
+        own: dict[str, Any] = {"host": socket.gethostname(), **delays}
         if self._probe_now:
             with contextlib.suppress(jax.errors.JaxRuntimeError):  # the step reports a real fault
                 own[PROBE] = probe = _time_probe(self._devices)
@@ -168,9 +170,6 @@ class StepTimes:
         for activity, suspect in found.items():
             self._suspects[activity].add(step, suspect)
         self._probe_now = is_probe_due or self._suspects[PROBE].is_undecided()
-
-
-_PROBE_RUNS = 6
 
 
 def _time_probe(devices: Sequence[Any]) -> float:

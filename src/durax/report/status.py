@@ -3,6 +3,7 @@
 import dataclasses
 import statistics
 import time
+from collections.abc import Sequence
 
 from durax.checkpoint.heartbeat import read_heartbeat
 from durax.logging import read_events
@@ -72,7 +73,7 @@ def read_status(run_dir: str) -> RunStatus:
     )
 
 
-def _ending(events: list[Event], process_started: float) -> Event | None:
+def _ending(events: Sequence[Event], process_started: float) -> Event | None:
     """The event that ended the run's last attempt, unless another has begun."""
     for event in reversed(events):
         if event["event_type"] == "run_start":

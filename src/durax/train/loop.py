@@ -39,7 +39,7 @@ class Loop:
         self.flags = StopFlags(run.state.setup.mesh, self._own_flags)
         self.watchdog = Watchdog(run.state.config, self.record_stall, self._before_exit)
         self._times = stragglers.StepTimes(run.events.emit, run.state.setup.mesh)
-        self._until = math.inf
+        self._until, self._epochs = math.inf, 0
         self._show_restored_state()
 
     def fit(self, steps: int | None) -> str:

@@ -137,7 +137,7 @@ class ClearML(Registry):
         """The one that the program began with `Task.init`, or that an agent is running."""
         from clearml import Task
 
-        begun = Task.current_task()
+        begun: Any = Task.current_task()
         if not (task_id := begun.id if begun else os.environ.get("CLEARML_TASK_ID")):
             return None
         found = self._client.tasks.get_all(id=[task_id], only_fields=["id", "project"])
