@@ -46,7 +46,7 @@ class ScalingLaw:
         of_size, of_data = self.a / parameters**self.alpha, self.b / tokens**self.beta
         by_exponent = -of_size * np.log(parameters), -of_data * np.log(tokens)
         slopes = np.ones_like(of_size), of_size, by_exponent[0], of_data, by_exponent[1]
-        return np.transpose(slopes / self.loss(parameters, tokens))
+        return np.transpose(np.array(slopes) / self.loss(parameters, tokens))
 
 
 class LossForecast(NamedTuple):
