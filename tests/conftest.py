@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+pytest_plugins = ["tests.gcs", "tests.s3", "tests.buckets"]
+
 
 def quick_compiler_flags():
     """Tiny models take longer to compile than to run. These flags more than halve the sum."""
@@ -39,8 +41,11 @@ os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
 os.environ.pop("DURAX_ALERTS", None)  # or the tests' failing runs would page the developer
-for name in [name for name in os.environ if name.startswith("M_")]:
+for name in [name for name in os.environ if name.startswith(("M_", "AWS_"))]:
     del os.environ[name]
+# Without credentials, and with nowhere to look for any, no test can reach S3 itself.
+os.environ.update(AWS_CONFIG_FILE=os.devnull, AWS_SHARED_CREDENTIALS_FILE=os.devnull)
+os.environ.update(BOTO_CONFIG=os.devnull, AWS_EC2_METADATA_DISABLED="true")
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,5 @@
 """gs:// on an emulator, for this process and the commands it starts.
 
-A test module says `gcs_bucket = gcs.gcs_bucket`; the fixture gives an empty bucket's address.
 The emulator ignores preconditions (ifGenerationMatch), so it can't show a race between writers.
 """
 
@@ -25,6 +24,7 @@ class Request(typing.NamedTuple):
     method: str
     path: str
     size: int
+    headers: typing.Any
 
 
 class Emulator(http.server.ThreadingHTTPServer):
@@ -54,7 +54,7 @@ class Emulator(http.server.ThreadingHTTPServer):
                 if not super().parse_request():
                     return False
                 size = int(self.headers.get("Content-Length") or 0)
-                request = Request(time.monotonic(), self.command, self.path, size)
+                request = Request(time.monotonic(), self.command, self.path, size, self.headers)
                 self.server.requests.append(request)
                 fault = self.server.fault(request)
                 if fault == "hang up":

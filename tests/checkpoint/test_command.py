@@ -83,7 +83,7 @@ def test_a_step_that_the_run_deletes_meanwhile_is_not_damage(tmp_path, command, 
 def test_a_run_without_checkpoints_and_places_that_are_no_run(tmp_path, command):
     (tmp_path / "config.yml").touch()
     assert command(tmp_path, "--json")[:2] == (0, "[]\n")
-    for place in (tmp_path / "typo", tmp_path / "config.yml", "s3://bucket/run"):
+    for place in (tmp_path / "typo", tmp_path / "config.yml", "az://bucket/run"):
         code, out, err = command(place)
         assert (code, out) == (2, "") and str(place) in err
 

@@ -103,7 +103,7 @@ def test_values_mean_what_was_typed(tmp_path, key, typed, meant):
         ("ici_tensor_parallelism=3", r"ici_tensor_parallelism=3.*doesn't divide"),
         ("quantize_kvcache=true", r"not supported. Use dtype=bfloat16"),
         ("dataset_type=tfds", r"not supported. Use dataset_type=files"),
-        ("base_output_directory=s3://bucket", r"s3:// is not supported"),
+        ("base_output_directory=az://bucket", r"az:// is not supported"),
         ("base_output_directory=gs:/bucket", r"gs:/ is not supported"),
         ("run_name=../other", r"run_name.*plain name"),
         ("data_encoding=utf-9", r"data_encoding=utf-9.*no such text encoding"),

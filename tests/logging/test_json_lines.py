@@ -1,6 +1,8 @@
 import errno
+import itertools
 import json
 import os
+import re
 import threading
 
 import numpy as np
@@ -10,11 +12,10 @@ from durax import storage
 from durax.errors import RetryableError
 from durax.logging import EventLog, JsonLinesWriter, batching, json_lines, read_json_lines
 from durax.storage import objects
-from tests import gcs
+from durax.storage.s3 import S3
+from tests.buckets import server_of
 from tests.helpers import tiny_config
 from tests.logging.waiting import wait_until
-
-gcs_bucket = gcs.gcs_bucket
 
 
 @pytest.fixture(autouse=True)
@@ -23,10 +24,9 @@ def no_write_limit(monkeypatch):
     monkeypatch.setattr(json_lines, "BUCKET_FLUSH_SECONDS", 60)
 
 
-@pytest.fixture(params=["disk", "gs"])
-def location(request, tmp_path):
-    folder = tmp_path if request.param == "disk" else request.getfixturevalue("gcs_bucket")
-    return f"{folder}/run #1?/metrics.jsonl"
+@pytest.fixture
+def location(disk_or_bucket):
+    return f"{disk_or_bucket}/run #1?/metrics.jsonl"
 
 
 def write(location, steps):
@@ -37,8 +37,11 @@ def write(location, steps):
 
 
 def steps(location):
-    """By a strict reader, which would fail on a torn or joined line."""
-    return [json.loads(line)["step"] for line in storage.read(location).splitlines()]
+    """By a strict reader of `cat LOG*`, which would fail on a torn or joined line."""
+    folder, name = os.path.split(location)
+    files = [file for file in storage.names(folder) if re.fullmatch(rf"{name}(\.part-.*)?", file)]
+    content = b"".join(storage.read(f"{folder}/{file}") for file in files)
+    return [json.loads(line)["step"] for line in content.splitlines()]
 
 
 def test_a_second_writer_appends(location):
@@ -116,12 +119,12 @@ def test_an_optional_file_is_whole_when_it_is_closed(location):
     assert steps(location) == list(range(300))
 
 
-def test_after_a_signal_an_outage_neither_holds_the_exit_nor_changes_it(gcs_bucket, monkeypatch):
+def test_after_a_signal_an_outage_neither_holds_the_exit_nor_changes_it(bucket, monkeypatch):
     monkeypatch.setattr(json_lines, "BUCKET_FLUSH_SECONDS", 1e6)
     monkeypatch.setattr(batching, "SECONDS_AFTER_SIGNAL", 0.1)
-    gcs.emulator().fault = lambda request: "stall"
-    metrics = JsonLinesWriter(f"{gcs_bucket}/metrics.jsonl")
-    events = EventLog(gcs_bucket, "job", tiny_config("unused").logging, process_index=0)
+    server_of(bucket).fault = lambda request: "stall"
+    metrics = JsonLinesWriter(f"{bucket}/metrics.jsonl")
+    events = EventLog(bucket, "job", tiny_config("unused").logging, process_index=0)
     metrics.write({"step": 1})
     events.emit("preemption", 1)
     closing = threading.Thread(target=lambda: (metrics.close(), events.close(), closed.set()))
@@ -130,34 +133,53 @@ def test_after_a_signal_an_outage_neither_holds_the_exit_nor_changes_it(gcs_buck
     assert closed.wait(60)
 
 
-def test_old_lines_are_not_uploaded_again_and_no_parts_stay(gcs_bucket):
-    location = f"{gcs_bucket}/metrics.jsonl"
-    write(location, range(5_000))
-    gcs.emulator().reset()
-    write(location, [5_000])
-    assert sum(request.size for request in gcs.emulator().requests) < 2_000
-    assert steps(location) == list(range(5_001))
-    assert storage.names(gcs_bucket) == ["metrics.jsonl"]
+def test_old_lines_are_not_uploaded_again_and_no_scraps_stay(bucket):
+    location = f"{bucket}/metrics.jsonl"
+    storage.write_atomically(location, b'{"step": 1}\n' * 100_000)
+    server_of(bucket).reset()
+    write(location, [2])
+    write(location, [3])
+    assert sum(request.size for request in server_of(bucket).requests) < 2_000
+    assert steps(location) == [1] * 100_000 + [2, 3]
+    parts = ["metrics.jsonl.part-000001"] if bucket.startswith("s3:") else []
+    assert storage.names(bucket) == ["metrics.jsonl", *parts]
+
+
+def test_a_log_in_parts_reads_and_goes_on_wherever_it_is_copied(
+    moto_bucket, disk_or_bucket, monkeypatch
+):
+    monkeypatch.setattr(S3, "log_part_bytes", 20)
+    for step in range(5):
+        write(f"{moto_bucket}/old/log", [step])
+    storage.copy(f"{moto_bucket}/old", f"{disk_or_bucket}/new")
+    assert storage.names(f"{disk_or_bucket}/new") == ["log", "log.part-000001", "log.part-000002"]
+    write(location := f"{disk_or_bucket}/new/log", [5])
+    assert read_json_lines(location) == [{"step": step} for step in range(6)]
+    assert json_lines.read_last_json_lines(location) == [{"step": step} for step in range(2, 6)]
 
 
 @pytest.mark.parametrize("fault", ["refuse", "hang up"])
-@pytest.mark.parametrize("earlier", [[], [1]])
-def test_a_fault_at_any_request_loses_and_repeats_no_line(gcs_bucket, fault, earlier):
-    server = gcs.emulator()
-    for failing in range(5 if earlier else 2):
-        location = f"{gcs_bucket}/{failing}.jsonl"
+@pytest.mark.parametrize("earlier", [[], [1], [1, 1]], ids=["new", "short", "full"])
+def test_a_fault_at_any_request_loses_and_repeats_no_line(bucket, fault, earlier, monkeypatch):
+    monkeypatch.setattr(S3, "log_part_bytes", 20)
+    server = server_of(bucket)
+    for failing in itertools.count():
+        location = f"{bucket}/{failing}.jsonl"
         write(location, earlier)
         server.reset()
         server.fault = lambda _, n=failing: fault if len(server.requests) == n + 1 else None
         write(location, [2])
-        assert len(server.requests) > failing
+        has_struck = len(server.requests) > failing
         server.reset()
         assert steps(location) == [*earlier, 2]
+        if not has_struck:
+            break
+    assert failing >= 3
 
 
-def test_an_outage_holds_up_no_write_and_is_raised_at_the_end(gcs_bucket, monkeypatch, caplog):
-    gcs.emulator().fault = lambda request: "refuse"
-    writer = JsonLinesWriter(f"{gcs_bucket}/metrics.jsonl")
+def test_an_outage_holds_up_no_write_and_is_raised_at_the_end(bucket, monkeypatch, caplog):
+    server_of(bucket).fault = lambda request: "refuse"
+    writer = JsonLinesWriter(f"{bucket}/metrics.jsonl")
     for step in range(100):
         writer.write({"step": step})
     wait_until(lambda: caplog.messages)
@@ -167,10 +189,10 @@ def test_an_outage_holds_up_no_write_and_is_raised_at_the_end(gcs_bucket, monkey
     assert len(caplog.messages) == 1
 
 
-def test_hurry_sends_lines_that_would_wait_for_the_interval(gcs_bucket, monkeypatch):
+def test_hurry_sends_lines_that_would_wait_for_the_interval(bucket, monkeypatch):
     for name in ("SHORTEST_APPEND_INTERVAL", "LONGEST_APPEND_INTERVAL"):
         monkeypatch.setattr(objects, name, 1_000)
-    location = f"{gcs_bucket}/metrics.jsonl"
+    location = f"{bucket}/metrics.jsonl"
     writer = JsonLinesWriter(location)
     writer.write({"step": 1})
     writer.flush()

@@ -36,7 +36,7 @@ def test_json_gives_the_figures_and_out_moves_the_page(run_dir, tmp_path, capsys
         (["nowhere"], "nowhere is not a folder"),
         (["runs/demo/metrics.jsonl"], "metrics.jsonl is not a folder"),
         (["runs"], "runs/demo?"),
-        (["s3://bucket/run"], "neither a local path nor a gs://"),
+        (["az://bucket/run"], "neither a local path nor a gs://"),
         (["runs/demo", "--out", "runs/demo/events.jsonl/page.html"], "another place with --out"),
     ],
 )

@@ -12,15 +12,13 @@ import pytest
 from durax import background, storage
 from durax.errors import InputError, RetryableError
 from durax.storage import disk, objects
-from tests import gcs
-
-gcs_bucket = gcs.gcs_bucket
+from tests.buckets import objects_in, server_of, upload
 
 
-@pytest.fixture(params=["disk", "gs"])
-def root(request, tmp_path, monkeypatch):
+@pytest.fixture
+def root(disk_or_bucket, monkeypatch):
     monkeypatch.setattr(objects, "SECONDS_BETWEEN_WRITES", 0)
-    return str(tmp_path) if request.param == "disk" else request.getfixturevalue("gcs_bucket")
+    return disk_or_bucket
 
 
 def write_all(root, *names):
@@ -29,7 +27,7 @@ def write_all(root, *names):
 
 
 @pytest.mark.parametrize(
-    "location", ["s3://bucket/run", "s3:/bucket/run", "https://host/run", "gs://", "gs:/bucket"]
+    "location", ["az://bucket/run", "s3:/bucket/run", "https://host/run", "gs://", "gs:/bucket"]
 )
 def test_a_scheme_that_does_not_work_is_refused_and_nothing_is_made(
     location, tmp_path, monkeypatch
@@ -40,9 +38,10 @@ def test_a_scheme_that_does_not_work_is_refused_and_nothing_is_made(
     assert not os.listdir()
 
 
-def test_a_refused_address_is_shown_without_its_password():
-    with pytest.raises(InputError, match=r"^https://host/run is neither"):
-        storage.read("https://me:s3cr@t@host/run")
+@pytest.mark.parametrize("start", ["https://me:s3cr@t@", "s3://key:s3cr/t@"])
+def test_a_refused_address_is_shown_without_its_password(start):
+    with pytest.raises(InputError, match=r"^\w+://host/run is neither"):
+        storage.read(f"{start}host/run")
 
 
 def test_a_colon_in_a_local_name_is_no_scheme(tmp_path):
@@ -151,35 +150,39 @@ def test_appended_lines_begin_on_a_line_of_their_own(root):
     assert storage.read(f"{root}/log") == b"1\n2\n3\n3\n4\n4\n"
 
 
-def test_an_append_whose_reply_was_lost_is_not_repeated(gcs_bucket, monkeypatch):
+def is_append(request):
+    return "compose" in request.path or request.method == "PUT"
+
+
+def test_an_append_whose_reply_was_lost_is_not_repeated(bucket, monkeypatch):
     monkeypatch.setattr(objects, "SECONDS_BETWEEN_WRITES", 0)
-    log, faults = storage.appender(f"{gcs_bucket}/log"), ["hang up"]
+    log, faults = storage.appender(f"{bucket}/log"), ["hang up"]
     log.append(b"a")
-    gcs.emulator().fault = lambda request: "compose" in request.path and faults and faults.pop()
+    server_of(bucket).fault = lambda request: is_append(request) and faults and faults.pop()
     log.append(b"b")
-    assert not faults and storage.read(f"{gcs_bucket}/log") == b"ab"
+    assert not faults and storage.read(f"{bucket}/log") == b"ab"
 
 
-@pytest.mark.parametrize("name", ["run", "a b", "lr=1e-4#2", "what?x=1", "50%25", "[é]*"])
-def test_every_client_sees_the_same_object(gcs_bucket, name):
-    location = f"{gcs_bucket}/{name}/file"
-    storage.make_folder(f"{gcs_bucket}/{name}")
+@pytest.mark.parametrize("name", ["run", "a b", "lr=1e-4#2", "what?x=1", "50%25", "[é]*", "a+b"])
+def test_every_client_sees_the_same_object(bucket, name):
+    location = f"{bucket}/{name}/file"
+    storage.make_folder(f"{bucket}/{name}")
     assert not storage.exists(location)
     storage.write_atomically(location, b"content")
-    assert [blob.name for blob in gcs.client_bucket(gcs_bucket).list_blobs()] == [f"{name}/file"]
+    assert objects_in(bucket) == [f"{name}/file"]
     assert storage.read(location) == b"content"
     assert storage.read_ranges([(location, 1, 2)]) == [b"on"]
 
 
-def test_a_listing_shows_what_another_client_wrote_since(gcs_bucket):
-    storage.write_atomically(f"{gcs_bucket}/run/first", b"1")
-    assert storage.names(f"{gcs_bucket}/run") == ["first"]
-    gcs.client_bucket(gcs_bucket).blob("run/second").upload_from_string(b"2")
-    assert storage.names(f"{gcs_bucket}/run") == ["first", "second"]
+def test_a_listing_shows_what_another_client_wrote_since(bucket):
+    storage.write_atomically(f"{bucket}/run/first", b"1")
+    assert storage.names(f"{bucket}/run") == ["first"]
+    upload(f"{bucket}/run/second", b"2")
+    assert storage.names(f"{bucket}/run") == ["first", "second"]
 
 
-def test_an_object_reads_like_a_file(gcs_bucket):
-    content, location = bytes(range(256)) * 4, f"{gcs_bucket}/folder/file"
+def test_an_object_reads_like_a_file(bucket):
+    content, location = bytes(range(256)) * 4, f"{bucket}/folder/file"
     storage.write_atomically(location, content)
     with storage.open_file(location) as file:
         file.seek(-24, os.SEEK_END)
@@ -188,28 +191,28 @@ def test_an_object_reads_like_a_file(gcs_bucket):
         file.seek(0)
         assert file.read() == content
     storage.remove(location)
-    assert not storage.exists(f"{gcs_bucket}/folder")
+    assert not storage.exists(f"{bucket}/folder")
 
 
-def test_a_mistyped_bucket_is_named_and_not_created(gcs_bucket):
+def test_a_mistyped_bucket_is_named_and_not_created(bucket):
     for _ in range(2):
-        with pytest.raises(InputError, match=f"can't write in {gcs_bucket}-typo/run"):
-            storage.make_folder(f"{gcs_bucket}-typo/run")
-    with pytest.raises(InputError, match=f"can't list {gcs_bucket}-typo/data"):
-        storage.glob(f"{gcs_bucket}-typo/data")
+        with pytest.raises(InputError, match=f"can't write in {bucket}-typo/run"):
+            storage.make_folder(f"{bucket}-typo/run")
+    with pytest.raises(InputError, match=f"can't list {bucket}-typo/data"):
+        storage.glob(f"{bucket}-typo/data")
 
 
-def test_an_outage_at_start_up_is_worth_a_restart(gcs_bucket):
-    gcs.emulator().fault = lambda request: "refuse"
+def test_an_outage_at_start_up_is_worth_a_restart(bucket):
+    server_of(bucket).fault = lambda request: "refuse"
     with storage.retry_limit(0.1), pytest.raises(RetryableError, match="503"):
-        storage.make_folder(f"{gcs_bucket}/run")
+        storage.make_folder(f"{bucket}/run")
 
 
-def test_a_short_outage_is_ridden_out_with_one_warning(gcs_bucket, caplog):
-    requests = itertools.count()
-    gcs.emulator().fault = lambda request: "refuse" * (next(requests) < 3)
-    storage.write_atomically(f"{gcs_bucket}/file", b"content")
-    assert storage.read(f"{gcs_bucket}/file") == b"content"
+def test_a_short_outage_is_ridden_out_with_one_warning(bucket, caplog):
+    writes = itertools.count()  # Google's client also reads the bucket's settings, on its own
+    server_of(bucket).fault = lambda request: "refuse" * (request.size > 0 and next(writes) < 3)
+    storage.write_atomically(f"{bucket}/file", b"content")
+    assert storage.read(f"{bucket}/file") == b"content"
     assert caplog.text.count("Trying again") == 1
 
 

@@ -212,7 +212,8 @@ def orbax_span(name: str, started: float, seconds: float) -> dict[str, float]:
 
 
 def _read_events(run_dir: str, *types: str) -> Iterator[dict[str, Any]]:
-    for line in (storage.read_or_none(f"{run_dir}/events.jsonl") or b"").splitlines():
+    contents = map(storage.read_or_none, storage.log_files(f"{run_dir}/events.jsonl"))
+    for line in b"\n".join(filter(None, contents)).splitlines():
         with contextlib.suppress(ValueError):  # a kill may have torn it
             event = json.loads(line)
             if isinstance(event, dict) and event.get("event_type") in types:

@@ -72,6 +72,7 @@ class RunLock:
     def _acquire(self, take_over: bool) -> None:
         if self._claim is None:
             storage.make_folder(self._run_dir)
+            storage.check_bucket(self._run_dir)
             claim = (_OnDisk if storage.local_path(self._run_dir) else _InBucket)(self._run_dir)
             claim.take(take_over)
             if take_over:  # the other holders don't train

@@ -28,6 +28,7 @@ from durax.errors import DamageError, InputError
 from durax.parallel import hosts, stragglers
 
 _CHUNK_BYTES = 32 << 20
+_FILE_BYTES = 256 << 20  # each file is one request to a bucket, where S3 takes 5 GB at most
 _DATABASE = {"max_inline_value_bytes": 1024, "max_decoded_node_bytes": 100_000_000}
 
 
@@ -52,7 +53,7 @@ def merge_shares(folder: str, tag: str = "") -> None:
     if missing := sorted(set(shares) - set(storage.names(folder))):
         raise InputError(
             f"{missing[0]} was written, but is not in {folder}. base_output_directory has to be "
-            "storage that every process shares, such as gs:// or a network file system."
+            "storage that every process shares, such as a bucket or a network file system."
         )
     # TensorStore merges only databases with the same context and the same settings for retries.
     # Those follow the time that is left, so they are taken once.
@@ -115,6 +116,7 @@ def _write_arrays(folder: str, snapshot: Any, with_replicas: bool) -> stragglers
         storage.tensorstore_spec(folder),
         # Array data gets files of its own, so the array checksums cover every byte of them.
         value_data_prefix=f"{VALUES}/",
+        target_data_file_size=_FILE_BYTES,
         config=_DATABASE,
         assume_config=True,
     ).result()

@@ -15,7 +15,7 @@ _SET_ASIDE = {
 
 
 def run(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
-    parser.add_argument("run_dir", metavar="RUN_DIR", help="a run folder, local or on gs://")
+    parser.add_argument("run_dir", metavar="RUN_DIR", help="a run folder, local or in a bucket")
     parser.add_argument("--json", action="store_true", help="print a list of objects")
     parser.add_argument("--verify", action="store_true", help="read everything; exit 1 on damage")
     options = parser.parse_args(arguments)

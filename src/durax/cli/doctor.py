@@ -45,4 +45,5 @@ def _all_checks(config: Config) -> Iterator[Check]:
     yield hardware.matrix_rates(mesh)
     yield from hardware.collectives(mesh)
     yield output.write_and_read(config.run.base_output_directory)
+    yield from output.deleted_checkpoints(config.run.base_output_directory)
     yield from steps

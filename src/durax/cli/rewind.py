@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 
 def run(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
-    parser.add_argument("run_dir", metavar="RUN_DIR", help="a run folder, local or on gs://")
+    parser.add_argument("run_dir", metavar="RUN_DIR", help="a run folder, local or in a bucket")
     parser.add_argument(
         "--to", metavar="STEP", type=int, required=True, help="a checkpoint's step; 0 for the start"
     )

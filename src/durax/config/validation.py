@@ -78,8 +78,8 @@ def _paths(config: Sections) -> Conflicts:
         yield "give a folder for the runs", "base_output_directory"
     for key in ("base_output_directory", "data_cache_dir", "metrics_file", "load_full_state_path"):
         scheme = re.match(_SCHEME, getattr(config, key))
-        if scheme and not getattr(config, key).startswith("gs://"):
-            yield f"{scheme[0]} is not supported. Use a local or mounted path, or gs://", key
+        if scheme and not getattr(config, key).startswith(("gs://", "s3://")):
+            yield f"{scheme[0]} is not supported. Use a local or mounted path, gs:// or s3://", key
     if config.checkpoint.load_parameters_path and config.checkpoint.load_full_state_path:
         yield "set only one of them", "load_parameters_path", "load_full_state_path"
     local = config.checkpoint.local_checkpoint_directory

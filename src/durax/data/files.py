@@ -55,7 +55,7 @@ class DataFile:
     size: int
     format: str
     compression: str = ""
-    # Of the content. A bucket's listing brings it along; a local file's is computed later.
+    # Of the content. Cloud Storage's listing brings it along; any other is computed later.
     digest: str = ""
     modified_ns: int = 0
     # Empty for UTF-8.
@@ -152,7 +152,7 @@ def _remembered_md5(location: str, cache_dir: str) -> str:
     if time.time() - file.changed_ns / 1e9 < _SETTLED_SECONDS:
         return md5(location)
     # `cp -p` and `rsync -t` set the modification time back; nothing can set the change time.
-    state = [location, file.size, file.modified_ns, file.changed_ns, file.inode]
+    state = [location, file.size, file.modified_ns, file.changed_ns, file.digest or file.inode]
     memo = f"{cache_dir}/digests/{digest_of(state)}"
     remembered = storage.read_or_none(memo) or b""
     if remembered.endswith(b"=="):  # as a whole MD5 does, and a cut-off copy doesn't
@@ -164,7 +164,7 @@ def _remembered_md5(location: str, cache_dir: str) -> str:
 
 
 def md5(location: str) -> str:
-    # As a bucket reports it, so that a run resumes after its data moved to or from one.
+    # As Cloud Storage reports it, so that a run resumes after its data has moved.
     stream: Any
     with storage.retryable(f"read {location}"), storage.open_file(location) as stream:
         digest = hashlib.file_digest(stream, lambda: hashlib.md5(usedforsecurity=False))

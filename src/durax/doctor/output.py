@@ -4,6 +4,7 @@ import contextlib
 import os
 import time
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +27,7 @@ def write_and_read(base_output_directory: str) -> Check:
     scratch = f"{base}/{names[0]}"
     try:
         hosts.together("doctor: storage", lambda: storage.make_folder(base))
+        hosts.on_leader("doctor: storage", lambda: storage.check_bucket(base))
         try:
             detail = _round_trip(CheckpointFolder(scratch), len(names))
         finally:
@@ -39,6 +41,19 @@ def write_and_read(base_output_directory: str) -> Check:
         for folder in missing:
             with contextlib.suppress(OSError):  # another process removed it, or a run now uses it
                 folder.rmdir()
+
+
+def deleted_checkpoints(base_output_directory: str) -> Iterator[Check]:
+    """Whether a bucket goes on billing them, which soon costs more than all that a run keeps."""
+    if storage.local_path(base_output_directory):
+        return
+    name = "deleted checkpoints"
+    try:
+        why = hosts.on_leader(name, lambda: storage.why_deleted_files_stay(base_output_directory))
+    except DuraxError as error:  # an account that may write often may not read the settings
+        yield Check(name, True, f"not checked: {error}")
+    else:
+        yield Check(name, not why, f"are still billed: {why}" if why else "are not billed")
 
 
 def _round_trip(checkpoints: CheckpointFolder, processes: int) -> str:
@@ -86,6 +101,6 @@ def _content(rank: int) -> bytes:
 
 
 def _missing_folders(location: str) -> list[Path]:
-    """The innermost first. Cloud Storage has no folders."""
+    """The innermost first. A bucket has no folders."""
     folders = [] if "://" in location else [Path(location), *Path(location).parents]
     return [folder for folder in folders if not os.path.lexists(folder)]

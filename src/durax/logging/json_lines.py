@@ -111,18 +111,20 @@ def read_json_lines(location: str) -> list[dict[str, Any]]:
 
 def iterate_json_lines(location: str) -> Iterator[dict[str, Any]]:
     """The file's records, without its torn lines. A file that isn't there has none."""
-    if storage.stat(location):
-        with storage.retryable(f"read {location}"), storage.open_file(location) as lines:
-            yield from (record for line in lines if (record := _parse(line)) is not None)
+    for file in filter(storage.stat, storage.log_files(location)):
+        yield from _records(file, start=0)
 
 
 def read_last_json_lines(location: str) -> list[dict[str, Any]]:
     """The records in the last megabytes of a file that may be very long."""
-    if not (file := storage.stat(location)):
-        return []
+    files = filter(None, map(storage.stat, storage.log_files(location)[-2:]))
+    return [r for file in files for r in _records(file.location, max(0, file.size - _TAIL_BYTES))]
+
+
+def _records(location: str, start: int) -> Iterator[dict[str, Any]]:
     with storage.retryable(f"read {location}"), storage.open_file(location) as lines:
-        lines.seek(max(0, file.size - _TAIL_BYTES))
-        return [record for line in lines if (record := _parse(line)) is not None]
+        lines.seek(start)
+        yield from (record for line in lines if (record := _parse(line)) is not None)
 
 
 def _parse(line: bytes) -> dict[str, Any] | None:

@@ -1,4 +1,4 @@
-"""Files on a disk or in a bucket, by their locations: paths, or addresses such as gs://bucket/name.
+"""Files on a disk or in a bucket, by their locations: paths, gs://bucket/name or s3://bucket/name.
 
 Every function rides out transient faults within the `retry_limit`, and then raises RetryableError.
 A fault is never passed off as a missing file. The back ends, `Disk` and `ObjectStore`, have the
@@ -20,19 +20,20 @@ from typing import IO, Any
 from durax.background import parallel_map
 from durax.errors import InputError, RetryableError
 from durax.storage.disk import DRAFT_NAME, Disk
-from durax.storage.files import Appender, FileInfo, IsRecord, Range, Skip
+from durax.storage.files import Appender, FileInfo, IsRecord, Range, Skip, log_parts
 from durax.storage.gcs import GoogleCloudStorage
-from durax.storage.objects import ObjectStore
+from durax.storage.objects import ObjectStore, split
 from durax.storage.retries import has_given_up, retry, retry_limit, retryable
+from durax.storage.s3 import S3
 
 __all__ = ["DRAFT_NAME", "has_given_up", "retry_limit"]  # besides what is defined or used here
 
 Location = str | os.PathLike[str]
 
-_OBJECT_STORES = {"gs": functools.cache(GoogleCloudStorage)}
+_OBJECT_STORES = {"gs": functools.cache(GoogleCloudStorage), "s3": functools.cache(S3)}
 _DISK = Disk()
 # One slash counts too, since os.path.abspath and pathlib fold two into one.
-_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+):/(/[^/])?")
+_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+):/(/[^/:@]+(/|$))?")
 _USERS_TO_CORRECT = "EACCES EEXIST EINVAL ELOOP ENAMETOOLONG ENOENT ENOTDIR EPERM EROFS".split()
 
 
@@ -43,7 +44,7 @@ def local_path(location: Location) -> Path | None:
 
 def tensorstore_spec(folder: Location) -> dict[str, Any]:
     """The folder as a key-value store of TensorStore, which keeps to the present retry limit."""
-    return _backend(folder).tensorstore_spec(str(folder))
+    return retry(f"open {folder}", lambda: _backend(folder).tensorstore_spec(str(folder)))
 
 
 def stat(location: Location) -> FileInfo | None:
@@ -139,6 +140,22 @@ def make_folder(folder: Location) -> None:
         retry(f"open {folder}", lambda: _backend(folder).make_folder(str(folder)))
 
 
+def check_bucket(folder: Location) -> None:
+    """Refuse at start-up a bucket that can't hold a run. A disk passes."""
+    if isinstance(store := _backend(folder), ObjectStore):
+        with _blaming_the_user(f"can't write in {folder}"):
+            retry(f"write in {folder}", lambda: store.check_writes(str(folder)))
+
+
+def why_deleted_files_stay(location: Location) -> str:
+    """The setting by which a bucket goes on billing them, and how to change it. Or else ""."""
+    store = _backend(location)
+    if isinstance(store, Disk):
+        return ""
+    bucket = split(str(location))[0]
+    return retry("read the bucket's settings", lambda: store.why_deleted_files_stay(bucket))
+
+
 def write_atomically(location: Location, content: bytes) -> None:
     """A reader, also one after a crash, finds the old content or the new. Parents are made."""
     _write(location, io.BytesIO(content))
@@ -152,8 +169,16 @@ def writing(location: Location) -> Iterator[IO[bytes]]:
 
 
 def appender(location: Location, is_record: IsRecord | None = None) -> Appender:
-    """With `is_record`, appends begin on a new line. A disk drops a last line that fails it."""
+    """With `is_record` it is a log: read it with `log_files`.
+
+    A log's appends begin on a new line, and a disk drops a last line that isn't a record.
+    """
     return _backend(location).appender(str(location), is_record)
+
+
+def log_files(location: Location) -> list[str]:
+    """The file, which may be missing, and the parts in which it goes on."""
+    return retry(f"read {location}", lambda: log_parts(_backend(location), str(location)))
 
 
 def copy(source: Location, target: Location, *patterns: str) -> None:
@@ -200,8 +225,8 @@ def _backend(location: Location) -> Disk | ObjectStore:
         return _DISK
     if address[1] in _OBJECT_STORES and address[2]:
         return _OBJECT_STORES[address[1]]()
-    shown = re.sub(r"(?<=/)[^/]*@", "", str(location), count=1)  # without a password
-    raise InputError(f"{shown} is neither a local path nor a gs://BUCKET/... address.")
+    shown = re.sub(r"(?<=/)([^/]*|[^/:]*:.*)@", "", str(location), count=1)  # without a password
+    raise InputError(f"{shown} is neither a local path nor a gs:// or s3://BUCKET/... address.")
 
 
 def _write(location: Location, source: IO[bytes]) -> None:

@@ -19,7 +19,7 @@ from typing import IO, Any
 
 from durax.background import parallel_map
 from durax.errors import InputError
-from durax.storage.files import Appender, FileInfo, IsRecord, Range, Skip
+from durax.storage.files import Appender, FileInfo, IsRecord, Range, Skip, log_parts
 from durax.storage.retries import retryable
 
 DRAFT_NAME = re.compile(r"\.[0-9a-f]{32}\.tmp")  # what a kill leaves of an atomic write
@@ -175,9 +175,10 @@ class _FileAppender(Appender):
 
     def _open(self) -> IO[bytes]:
         Path(self._location).parent.mkdir(parents=True, exist_ok=True)
-        if self._is_record and os.path.isfile(self._location) and os.path.getsize(self._location):
-            _repair_last_line(self._location, self._is_record)
-        return open(self._location, "ab", buffering=0)
+        location = log_parts(Disk(), self._location)[-1]
+        if self._is_record and os.path.isfile(location) and os.path.getsize(location):
+            _repair_last_line(location, self._is_record)
+        return open(location, "ab", buffering=0)
 
 
 def sync_open_file(descriptor: int) -> None:

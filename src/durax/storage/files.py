@@ -1,12 +1,16 @@
 """What both back ends give their callers."""
 
 import abc
+import itertools
+import os
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 Range = tuple[str, int, int]  # a location, the first byte and the size
 Skip = Callable[[str], bool]
 IsRecord = Callable[[bytes], bool]
+ETAG = "etag:"  # begins a digest that changes with the content, but can't be computed from it
+LOG_PART = "{}.part-{:06}"  # where a log goes on; so `cat LOG*` gives all of it
 
 
 class FileInfo(NamedTuple):
@@ -14,7 +18,7 @@ class FileInfo(NamedTuple):
 
     location: str
     size: int
-    digest: str = ""  # the MD5 in base64, unless the object was uploaded in pieces
+    digest: str = ""  # in Cloud Storage, the MD5 in base64, unless it was uploaded in pieces
     modified_ns: int = 0
     changed_ns: int = 0
     inode: int = 0  # 0 on a FUSE mount, which numbers the files anew at each mounting
@@ -36,3 +40,11 @@ class Appender(abc.ABC):
 
     @abc.abstractmethod
     def close(self) -> None: ...
+
+
+def log_parts(backend: Any, location: str) -> list[str]:
+    """The files of a log, in order. Only S3 adds parts, but a copy takes them anywhere."""
+    folder, name = os.path.split(location)
+    names = set(backend.names(folder or ".")) if backend.stat(LOG_PART.format(location, 1)) else ()
+    numbers = itertools.takewhile(lambda n: LOG_PART.format(name, n) in names, itertools.count(1))
+    return [location, *(LOG_PART.format(location, number) for number in numbers)]

@@ -3,7 +3,9 @@
 import contextlib
 import errno
 import functools
+import io
 import os
+import uuid
 from collections.abc import Iterator
 from typing import IO, Any
 
@@ -73,6 +75,30 @@ class GoogleCloudStorage(ObjectStore):
                 with contextlib.suppress(OSError):  # a stray part harms nothing
                     self.remove(f"{location}.{tag}.part")
 
+    def make_folder(self, folder: str) -> None:
+        super().make_folder(folder)
+        # Many accounts may not read a bucket's settings. A zonal one then refuses the first write.
+        with contextlib.suppress(PermissionError):
+            if _settings(split(folder)[0]).location_type == "zone":
+                raise InputError(
+                    f"{folder} is in a zonal bucket, which takes none of the uploads that Durax "
+                    "makes. Use a regional bucket."
+                )
+
+    def check_writes(self, folder: str) -> None:
+        self.write(probe := f"{folder}/.probe-{uuid.uuid4().hex}", io.BytesIO())
+        self.remove(probe)
+
+    def why_deleted_files_stay(self, bucket: str) -> str:
+        settings, update = _settings(bucket), f"gcloud storage buckets update gs://{bucket}"
+        if seconds := settings.soft_delete_policy.retention_duration_seconds:
+            days = seconds / (24 * 3600)
+            return f"soft delete keeps them for {days:g} days. Run `{update} --clear-soft-delete`"
+        deletions = [r for r in settings.lifecycle_rules if r["action"]["type"] == "Delete"]
+        if settings.versioning_enabled and not deletions:
+            return f"it keeps versions for ever. Run `{update} --no-versioning`"
+        return ""
+
     def tensorstore_driver(self, bucket: str, request_retries: dict[str, Any]) -> dict[str, Any]:
         return {"driver": "gcs", "bucket": bucket, "gcs_request_retries": request_retries}
 
@@ -99,6 +125,12 @@ def _request(location: str) -> Iterator[Any]:
         raise ConnectionError(str(error)) from error
     except (RequestException, HTTPError, HTTPException) as error:
         raise ConnectionError(str(error)) from error
+
+
+def _settings(bucket: str) -> Any:
+    with _request(f"gs://{bucket}") as blob:
+        blob.bucket.reload(**_once())
+    return blob.bucket
 
 
 def _once() -> dict[str, Any]:

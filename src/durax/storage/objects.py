@@ -7,6 +7,7 @@ import abc
 import contextlib
 import functools
 import io
+import math
 import os
 import re
 import tempfile
@@ -18,12 +19,13 @@ from typing import IO, Any, NamedTuple
 
 from durax.background import parallel_map
 from durax.storage import retries
-from durax.storage.files import Appender, FileInfo, IsRecord, Range, Skip
+from durax.storage.files import LOG_PART, Appender, FileInfo, IsRecord, Range, Skip, log_parts
 from durax.storage.retries import retry
 
 # TensorStore never gives up on a stalled request unless told to, and reads these only once.
 os.environ.setdefault("TENSORSTORE_CURL_LOW_SPEED_TIME_SECONDS", str(retries.SECONDS_OF_SILENCE))
 os.environ.setdefault("TENSORSTORE_CURL_LOW_SPEED_LIMIT_BYTES", "1")
+os.environ.setdefault("TENSORSTORE_CURL_CONNECT_TIMEOUT_SECONDS", str(retries.SECONDS_OF_SILENCE))
 
 _READ_AHEAD_BYTES = 4 << 20
 # A bucket may keep and bill each replaced version, so a larger object is extended more rarely.
@@ -45,6 +47,8 @@ class Page(NamedTuple):
 
 
 class ObjectStore(abc.ABC):
+    log_part_bytes = math.inf  # a log of this size goes on in another object
+
     @abc.abstractmethod
     def head(self, location: str) -> Object | None: ...
 
@@ -69,6 +73,14 @@ class ObjectStore(abc.ABC):
     @abc.abstractmethod
     def extend(self, location: str, existing: Object | None, content: bytes, tag: str) -> None:
         """Add to an object and tag it, on the condition that it still is `existing`."""
+
+    @abc.abstractmethod
+    def check_writes(self, folder: str) -> None:
+        """Raises InputError if the bucket can't be written as a run needs it."""
+
+    @abc.abstractmethod
+    def why_deleted_files_stay(self, bucket: str) -> str:
+        """With what to do about it. Empty if they are no longer billed."""
 
     @abc.abstractmethod
     def tensorstore_driver(self, bucket: str, request_retries: dict[str, Any]) -> dict[str, Any]:
@@ -203,7 +215,9 @@ class _ObjectReader(io.RawIOBase):
 class _ObjectAppender(Appender):
     def __init__(self, store: ObjectStore, location: str, has_lines: bool) -> None:
         self.interval = SHORTEST_APPEND_INTERVAL
-        self._store, self._location, self._may_lack_newline = store, location, has_lines
+        self._store, self._location, self._has_lines = store, location, has_lines
+        self._parts: list[str] = []  # known from the first append on
+        self._may_lack_newline = has_lines
         self._append_id, self._last_write = uuid.uuid4().hex, -SECONDS_BETWEEN_WRITES
 
     def append(self, content: bytes) -> None:
@@ -221,13 +235,18 @@ class _ObjectAppender(Appender):
     def _append_once(self, content: bytes) -> int:
         """Returns the size that the object had."""
         time.sleep(max(0.0, self._last_write + SECONDS_BETWEEN_WRITES - time.monotonic()))
-        store, location = self._store, self._location
+        store = self._store
+        self._parts = self._parts or log_parts(store, self._location)
+        location = self._parts[-1]
         existing, tag = store.head(location), f"{self._append_id}-{zlib.crc32(content):08x}"
         size = existing.file.size if existing else 0
         if existing and existing.tag == tag:  # an attempt whose reply was lost has landed
             return size
         if self._may_lack_newline and size and store.get(location, size - 1, size) != b"\n":
             content = b"\n" + content
+        if self._has_lines and size >= store.log_part_bytes:
+            location, existing, size = LOG_PART.format(self._location, len(self._parts)), None, 0
+            self._parts.append(location)
         try:
             store.extend(location, existing, content, tag)
         finally:

@@ -30,6 +30,12 @@ _LASTING_STATUS = re.compile(
     "(NOT_FOUND|ALREADY_EXISTS|PERMISSION_DENIED|UNAUTHENTICATED|FAILED_PRECONDITION|DATA_LOSS): "
     "|OUT_OF_RANGE: |.*os_error_code"  # not RESOURCE_EXHAUSTED as such, which JAX says of memory
 )
+# Its spec, the server's address and the whole reply, which may repeat a session token.
+_TENSORSTORE_DETAILS = re.compile(
+    r" \[tensorstore_spec=.*|https?://[^/\s]+/|: Failed to connect to [^[]*"
+    r"| \[http_response_body='(\\.|[^'\\])*'\]",
+    re.DOTALL,
+)
 
 
 class _Limit(NamedTuple):
@@ -141,4 +147,4 @@ def _has(status: re.Pattern[str], error: BaseException) -> bool:
 
 
 def _cause(error: BaseException | None) -> str:
-    return str(error).partition(" [tensorstore_spec=")[0] or repr(error)
+    return _TENSORSTORE_DETAILS.sub("", str(error)) or repr(error)

@@ -222,7 +222,7 @@ def test_json_of_another_shape_is_named(name, folder):
 
 @pytest.mark.parametrize(
     ("location", "message"),
-    [("no/such/folder", "no weights at .*hf://org/name"), ("s3://b/m", "neither a local path")],
+    [("no/such/folder", "no weights at .*hf://org/name"), ("az://b/m", "neither a local path")],
 )
 def test_a_place_without_weights(location, message):
     with pytest.raises(InputError, match=message):

@@ -18,8 +18,7 @@ from durax.data.formats import records, text, token_files
 from durax.data.formats.documents import starts_with_columns
 from durax.data.options import TokenizeOptions
 from durax.errors import InputError
-from durax.storage import FileInfo
-from durax.storage.files import Skip
+from durax.storage.files import ETAG, FileInfo, Skip
 
 # What systems and jobs leave behind. These are not even listed.
 _LEFTOVER_FILE = re.compile(r"\..*|_[^.]*|thumbs\.db|desktop\.ini", re.IGNORECASE)
@@ -159,7 +158,8 @@ def as_data_file(file: FileInfo) -> DataFile:
     format_, compression = format_of(file.location)
     if file.location.startswith(hub.DATASETS):
         return DataFile(file.location, file.size, format_, compression, hub_id=file.digest)
-    return DataFile(file.location, file.size, format_, compression, file.digest, file.modified_ns)
+    digest = "" if file.digest.startswith(ETAG) else file.digest
+    return DataFile(file.location, file.size, format_, compression, digest, file.modified_ns)
 
 
 def _is_side_file(name: str, file: DataFile, options: TokenizeOptions) -> bool:
