@@ -233,11 +233,13 @@ def test_conversations_overlap_by_what_is_said_and_not_by_their_system_prompt(tm
         chat("hello there", "hi"),
         chat("hello there", "hi"),
         chat("tell me", long),
+        chat("now say three words", "here they are again"),
         {"text": "two short texts in a row"},
     ]
     held_out = [
         chat("Hello there!", "Hi."),
         chat("other", long),
+        {"messages": chat("say three words", "here they are")["messages"][1:]},
         {"prompt": "two short texts", "completion": "in a row"},
     ]
     clean = [
@@ -249,7 +251,7 @@ def test_conversations_overlap_by_what_is_said_and_not_by_their_system_prompt(tm
     found = inspect(
         tmp_path, write_lines(tmp_path / "a.jsonl", train), "--out", tmp_path / "clean", **settings
     )
-    assert counts(found["sources"], "documents", "duplicates") == {"a": (4, 1)}
+    assert counts(found["sources"], "documents", "duplicates") == {"a": (5, 1)}
     assert read_lines(tmp_path / "clean/held.jsonl") == clean
 
 

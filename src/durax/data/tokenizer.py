@@ -3,7 +3,9 @@
 import abc
 import base64
 import contextlib
+import functools
 import hashlib
+import itertools
 import json
 import os
 import re
@@ -87,7 +89,7 @@ class Tokenizer(abc.ABC):
         """The text of these ids, without special tokens and ids that the vocabulary lacks."""
 
     def spell(self, ids: np.ndarray) -> str:
-        """The same with a chat template's special tokens, which may be all that parts two words."""
+        """The same with a line break for special tokens, which may be all that parts two words."""
         return self.decode(ids.tolist())
 
 
@@ -183,7 +185,13 @@ class HuggingFaceTokenizer(Tokenizer):
         return self.backend.decode([int(id_) for id_ in ids])
 
     def spell(self, ids: np.ndarray) -> str:
-        return self.backend.decode(ids.tolist(), skip_special_tokens=False)
+        runs = itertools.groupby(ids.tolist(), self._special_ids.__contains__)
+        return "\n".join(self.backend.decode(list(run)) for _, run in runs)
+
+    @functools.cached_property
+    def _special_ids(self) -> set[int]:
+        added = self.backend.get_added_tokens_decoder()
+        return {id_ for id_, token in added.items() if token.special}
 
 
 class SentencePieceTokenizer(Tokenizer):

@@ -54,7 +54,7 @@ def _as_query(document: Ids, tokenizer: Tokenizer, decoder: Decoder) -> Query | 
         return Query([decoder.text(ids)], digest=digest)
     # All conversations share what the template adds.
     said = tokenizer.decode(tokenizer.encode(_said(document.conversation)))
-    return Query([said], decoder.text(ids), digest)
+    return Query([said], decoder.text(ids, has_turns=True), digest)
 
 
 def as_files(name: str, documents: Sequence[Document], encoding: str) -> dict[str, bytes]:

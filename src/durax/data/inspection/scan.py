@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import hashlib
 import itertools
+import re
 import uuid
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -25,6 +26,8 @@ PAIRS_A_JOB = 1 << 24
 PAIRS_A_READ = 1 << 16
 # A long document is searched in pieces, each with so many tokens of the one before.
 SHARED_TOKENS = 1 << 12
+# What chat templates write between two messages, besides special tokens.
+_BETWEEN_TURNS = re.compile(r"(?m)^[<|]*(system|user|assistant|model|tool)[|>]*$|\[/?INST\]")
 # For a document's ids as int32.
 new_digest = functools.partial(hashlib.blake2b, digest_size=DIGEST_BYTES)
 
@@ -42,11 +45,12 @@ class Decoder:
     def is_content(self, ids: np.ndarray) -> np.ndarray:
         return ~np.isin(ids, self._separators)
 
-    def text(self, ids: np.ndarray) -> str:
+    def text(self, ids: np.ndarray, has_turns: bool = False) -> str:
         """Without a tokenizer, each id stands for a word."""
-        if self.has_text:
-            return self._tokenizer.spell(ids)
-        return " ".join(f"{id_:07}" for id_ in ids.tolist())
+        if not self.has_text:
+            return " ".join(f"{id_:07}" for id_ in ids.tolist())
+        text = self._tokenizer.spell(ids)
+        return _BETWEEN_TURNS.sub("\n", text) if has_turns else text
 
 
 class Findings(NamedTuple):
@@ -112,7 +116,7 @@ class _Scan:
         return 2 * (self.stop - self.start)  # in most stores
 
     def run(self, shared: _Shared, advance: Advance, cores: int) -> _Scanned:
-        lengths, search = collections.Counter[int](), _Search(shared)
+        lengths, search = collections.Counter[int](), _Search(shared, self.source)
         location, source = f"{shared.scratch}/{uuid.uuid4().hex}", self.source.to_bytes(4, "little")
         with storage.writing(location) as records:
             pieces = self._pieces(shared, advance)
@@ -156,8 +160,9 @@ class _Scan:
 class _Search:
     """Takes documents one by one, searches them in batches, and notes where each key first was."""
 
-    def __init__(self, shared: _Shared) -> None:
+    def __init__(self, shared: _Shared, source: int) -> None:
         self._decoder, self._index = shared.decoder, shared.overlaps
+        self._has_turns = bool(shared.corpora[source].total("conversations"))
         self._waiting: list[tuple[int, str, int]] = []
         self._characters = 0
         self._is_found = np.zeros(self._index.size, bool)
@@ -165,7 +170,7 @@ class _Search:
 
     def add(self, pair: int, ids: np.ndarray, digest: bytes) -> None:
         if self._index.size:
-            text = self._decoder.text(ids)
+            text = self._decoder.text(ids, self._has_turns)
             self._waiting.append((pair, text, short_digest(digest)))
             self._characters += len(text) + 1
             if self._characters > BATCH_CHARACTERS:
