@@ -54,7 +54,7 @@ class CheckpointScorer:
             manifests = self._folder.manifests().items()
             return [(step, m.time if isinstance(m, Manifest) else None) for step, m in manifests]
 
-        saves = map(tuple, hosts.on_leader("the kept checkpoints", kept))
+        saves = hosts.on_leader("the kept checkpoints", kept)  # as lists, in a job
         return [(step, saved_at) for step, saved_at in saves if (step, saved_at) not in self._done]
 
     def _line(self, save: Save) -> dict[str, Any] | None:

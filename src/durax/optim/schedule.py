@@ -5,7 +5,7 @@ import math
 from durax.config import OptimizerConfig
 
 
-def learning_rate(config: OptimizerConfig, run_steps: int, finished: int) -> float:
+def learning_rate(config: OptimizerConfig, run_steps: int, finished: float) -> float:
     """The rate of the update that follows `finished` others, in a run of `run_steps`."""
     length = config.learning_rate_schedule_steps
     length = run_steps if length == -1 else length
