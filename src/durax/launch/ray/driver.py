@@ -1,7 +1,9 @@
 """The process of `durax launch ray`: it starts one attempt after another until the run ends."""
 
 import contextlib
+import functools
 import logging
+import math
 import signal
 import time
 import uuid
@@ -20,8 +22,7 @@ logger = logging.getLogger(__name__)
 
 Team = list[list[Node]]  # each machine's hosts, by rank
 
-# How long the job waits for nodes that are starting up, if it could train without them.
-_SECONDS_FOR_LATECOMERS = 60.0
+_SECONDS_FOR_AGENTS_TO_START = 60.0
 _SECONDS_BEFORE_A_STALL = 10.0
 _LONGEST_PAUSE = 60.0
 _USUAL_SECONDS_BETWEEN_FAULTS = 3 * 3600.0
@@ -33,7 +34,7 @@ class Driver:
         self._config, self._nodes, self._roster = config, nodes, Roster(sizes)
         self._launch, self._started = uuid.uuid4().hex[:12], time.monotonic()
         self._attempts = self._faults = self._faults_in_a_row = self._saved_step = 0
-        self._cause, self._halted_at = "", 0.0  # while no step has finished since a halt
+        self._cause, self._halted_at = "", 0.0  # of the latest halt
 
     def run(self) -> int:
         """The exit code, as `durax train` would have it."""
@@ -64,9 +65,7 @@ class Driver:
         while not self._signal_to_stop():
             nodes.start_standbys()
             waited = time.monotonic() - started
-            expected = nodes.machines(lambda node: node.has_joined or not self._attempts)
-            if waited > _SECONDS_FOR_LATECOMERS:
-                expected = nodes.machines(lambda node: node.is_ready)
+            expected = nodes.machines(functools.partial(self._is_worth_waiting_for, waited))
             team = [expected[name] for name in self._roster.choose([*expected], time.monotonic())]
             if team and waited >= pause and all(n.is_ready for hosts in team for n in hosts):
                 return team
@@ -79,6 +78,12 @@ class Driver:
                     self._emit("stall", seconds=waited, waiting_for=lack)
             nodes.update()
         return []
+
+    def _is_worth_waiting_for(self, waited: float, node: Node) -> bool:
+        if node.has_joined:
+            return node.is_ready or waited < self._config.run.jax_distributed_initialization_timeout
+        # Another job may hold it. After a fault, it may be the dead node, which Ray still lists.
+        return not self._attempts and waited < _SECONDS_FOR_AGENTS_TO_START
 
     def _usable(self) -> int:
         return len(self._nodes.machines(lambda n: n.has_joined).keys() - self._roster.left_out)
@@ -101,11 +106,7 @@ class Driver:
         recovery: dict[str, Any] = {"nodes": len(team), "full_nodes": self._most}
         if self._cause:
             recovery |= {"cause": self._cause, "seconds": now - self._halted_at}
-        seconds_between_faults = _USUAL_SECONDS_BETWEEN_FAULTS
-        if self._faults:
-            seconds_between_faults = min(
-                seconds_between_faults, (now - self._started) / self._faults
-            )
+        seen = (now - self._started) / self._faults if self._faults else math.inf
         slices = {node: number for number, hosts in enumerate(team) for node in hosts}
         for rank, (node, worker) in enumerate(workers.items()):
             variables = {"NNODES": len(workers), "NODE_RANK": rank}
@@ -119,7 +120,7 @@ class Driver:
                 "variables": variables | {"DURAX_ATTEMPT": f"{self._launch}.{self._attempts}"},
                 "coordinator": (first.place.address, workers[first].port),
                 "recovery": recovery,
-                "seconds_between_faults": seconds_between_faults,
+                "seconds_between_faults": min(seen, _USUAL_SECONDS_BETWEEN_FAULTS),
             }
             node.send(worker, assignment)
         return workers
@@ -138,9 +139,8 @@ class Driver:
             self._nodes.update()
             # An import would take cores from a worker that is starting.
             self._nodes.start_standbys(but_for=() if first.has_stepped else workers)
-            number = (
-                signal.SIGKILL if self._is_over([*workers.values()]) else self._signal_to_stop()
-            )
+            is_over = self._is_over(list(workers.values()))
+            number = signal.SIGKILL if is_over else self._signal_to_stop()
             if number and signalled not in (number, signal.SIGKILL):
                 signalled = number
                 for node, worker in workers.items():
