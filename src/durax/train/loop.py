@@ -7,7 +7,7 @@ import time
 from durax.data.batch import Batch
 from durax.errors import DuraxError
 from durax.eval.scoring import GaveUp
-from durax.parallel import hosts, signals, stragglers
+from durax.parallel import distributed, hosts, signals, stragglers
 from durax.parallel.watchdog import Watchdog
 from durax.train.callbacks import CallbackList
 from durax.train.divergence import Diverged
@@ -310,7 +310,7 @@ class Loop:
         return int(min(self._until, self._state.schedule.total_steps))
 
     def _own_flags(self) -> Flags:
-        failure = self._callbacks.failure
+        failure = self._callbacks.failure and distributed.explain(self._callbacks.failure)
         exit_code = getattr(failure, "exit_code", DuraxError.exit_code) if failure else 0
         timers = self._run.checkpointer.timers()
         requests = self._requests.take_save_and_evaluation()
