@@ -11,7 +11,7 @@ import pytest
 
 from durax.checkpoint import lock as locks
 from durax.checkpoint.lock import RunLock
-from durax.errors import DuraxError, InputError
+from durax.errors import DuraxError, InputError, RetryableError
 from tests.checkpoint.support import Job, assert_same, make_state, stalled_writes
 from tests.logging.waiting import wait_until
 
@@ -140,7 +140,7 @@ def test_a_launchers_next_attempt_takes_over_at_once_and_for_good(tmp_path, monk
     # Any wait for the holder, which is alive, would now outlast the test.
     monkeypatch.setattr(locks, "_SECONDS_BETWEEN_LOOKS", 10**6)
     tenth = attempt("launch.10")
-    with pytest.raises(DuraxError, match="a newer job"):
+    with pytest.raises(RetryableError, match="a newer job"):
         ninth.confirm()
     with pytest.raises(InputError, match=r"another job .*attempt launch\.10"):
         attempt("launch.8")

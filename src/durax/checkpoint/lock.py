@@ -54,6 +54,8 @@ class RunLock:
             with contextlib.suppress(RetryableError), storage.retry_limit(0):
                 self._claim.look()  # this process was suspended, and has just woken
         if self._claim and self._claim.loss:
+            if self._claim.is_of_this_launch(self._claim.loss):
+                raise RetryableError(self._claim.loss)  # the run has not failed: it goes on there
             # Not retryable: a restart would take the folder back, and so on for ever.
             raise DuraxError(self._claim.loss)
 
@@ -105,6 +107,9 @@ class _Claim:
         else:
             holder = content.decode(errors="replace") or "which has ended since"
             self.loss = f"a newer job ({holder}) took over {self._run_dir}"
+
+    def is_of_this_launch(self, holder: str) -> bool:
+        return f", attempt {self._launch}." in holder
 
     def is_overdue(self) -> bool:
         return time.monotonic() - self._looked_at > 2 * _SECONDS_BETWEEN_LOOKS
