@@ -266,3 +266,12 @@ def test_a_partial_copy_is_never_read_as_zeros(lost, unpack):
     (case.items / lost).rename(case.run / "elsewhere")
     with pytest.raises(durax.InputError, match="damaged or incomplete"):
         case.load(case.items.parent)
+
+
+def test_resize_takes_the_depth_from_the_arrays(unpack, tmp_path, durax_says):
+    case = unpack("qwen2.5")
+    changes = "base_num_decoder_layers=5", "num_experts=2"
+    durax_says("resize", case.items, *case.arguments, *changes, "--out", tmp_path / "resized")
+    settings = {"base_num_decoder_layers": 5, "num_experts": 2, "load_balance_loss_weight": 0}
+    loss = case.loss(*case.load(tmp_path / "resized", **settings))
+    assert loss == pytest.approx(case.losses[UPDATES], abs=1e-5)

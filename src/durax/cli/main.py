@@ -26,6 +26,7 @@ COMMANDS = {
     "generate": "Sample text from the same weights.",
     "export": "Write the same weights as a Hugging Face model folder.",
     "average": "Write the mean of several checkpoints' weights.",
+    "resize": "Write weights with another tokenizer or depth, or with experts.",
     "status": "Say whether runs are training, finished, failed or dead.",
     "checkpoints": "List a run's checkpoints.",
     "batch": "Print the rows that a step trained on, or will.",

@@ -1,19 +1,29 @@
 """The settings that come with weights or with a run, beneath those that the user gave."""
 
+import logging
 import os
 import re
-from collections.abc import Mapping
+import shlex
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from durax.checkpoint.folder import CheckpointFolder
 from durax.config import Config, ModelConfig, default_values
 from durax.config.config import absolute
-from durax.config.schema import ARCHITECTURE_KEYS
-from durax.config.settings import Setting
+from durax.config.schema import ARCHITECTURE_KEYS, TOKENIZER_KEYS
+from durax.config.settings import Origin, SetBy, Setting
 from durax.config.unused import check_unused
-from durax.convert.architecture import differences
+from durax.convert.architecture import (
+    RESIZED_KEYS,
+    deciding_keys,
+    differences,
+    obstacle_to_resizing,
+)
+from durax.convert.vocabulary import have_same_ids
 from durax.data.tokenizer import load_tokenizer
 from durax.errors import ConfigError, DuraxError
+
+logger = logging.getLogger(__name__)
 
 
 def model_settings(saved: Mapping[str, Any]) -> dict[str, Any]:
@@ -21,19 +31,30 @@ def model_settings(saved: Mapping[str, Any]) -> dict[str, Any]:
     return {key: saved[key] for key in ModelConfig.model_fields if key != "use_random_routing"}
 
 
-def adopt(config: Config, settings: Mapping[str, Any], source: str) -> Config:
-    """The resolved config. The user's keys win, but can't change the architecture or tokenizer."""
+def adopt(
+    config: Config, settings: Mapping[str, Any], source: str, free_keys: Sequence[str] = ()
+) -> Config:
+    """The resolved config. The user's keys win, but can't change the architecture or tokenizer.
+
+    `free_keys` are those of the architecture that the user may change all the same.
+    """
     defaults = default_values()
     # An option that the source doesn't mention is one that its model doesn't have.
     architecture = {key: settings.get(key, defaults[key]) for key in ARCHITECTURE_KEYS}
-    left_open = {key: value for key, value in settings.items() if not config.is_chosen(key)}
-    adopted = config.resolved(left_open | architecture, source)
-
+    for key in filter(config.is_chosen, free_keys):
+        if (theirs := architecture.pop(key)) != getattr(config, key):
+            logger.info("Using %s=%s, where %s has %s", key, getattr(config, key), source, theirs)
     given = [key for key in ARCHITECTURE_KEYS if config.is_chosen(key)]
     if settings.get("model_name") != config.model.model_name:
         # Naming the same preset again wouldn't contradict what the source's run changed in it.
         given += [key for key in ARCHITECTURE_KEYS if config.origins[key].is_preset]
-    _check_architecture(config, given, adopted, source)
+    # Before the other checks, which may fail only because the model isn't the one that was meant.
+    origin = Origin(source, SetBy.CHECKPOINT)
+    its_own = config.unchecked({key: Setting(architecture[key], origin) for key in architecture})
+    _check_architecture(config, given, its_own[0], source)
+
+    left_open = {key: value for key, value in settings.items() if not config.is_chosen(key)}
+    adopted = config.resolved(left_open | architecture, source)
     as_given = {key: Setting(getattr(config, key), config.origins[key]) for key in given}
     check_unused(adopted.unchecked(as_given)[0])
     own_tokenizer = settings.get("tokenizer_path")
@@ -75,14 +96,28 @@ def _check_architecture(config: Config, keys: list[str], adopted: Config, source
     # One model has several spellings, so it is what the keys compute that has to agree.
     theirs, given = adopted.model, {key: getattr(config, key) for key in keys}
     described = config.model.model_copy(update={"vocab_size": theirs.vocab_size} | given)
-    if not differences(theirs, described) or not differences(
-        theirs, theirs.model_copy(update=given)
-    ):
+    wanted = theirs.model_copy(update=given)
+    if not (differences(theirs, described) and (deciding := deciding_keys(theirs, wanted))):
+        if config.checkpoint.keep_layers:
+            raise config.error(_resize_advice(config, source, []), "keep_layers")
         return
-    unequal = [key for key in keys if given[key] != getattr(theirs, key)]
-    decisive = (k for k in unequal if differences(theirs, theirs.model_copy(update={k: given[k]})))
-    key = next(decisive, unequal[0])
-    raise cannot_change(config, key, adopted.values()[key], source)
+    values = adopted.values()
+    if source == config.run_dir:
+        raise cannot_change(config, deciding[0], values[deciding[0]], source)
+    if obstacle := obstacle_to_resizing(theirs, wanted):
+        advice, key = f"Remove the setting: {obstacle[0]}.", obstacle[1]
+    else:
+        changed = [key for key in RESIZED_KEYS if getattr(wanted, key) != getattr(theirs, key)]
+        advice, key = _resize_advice(config, source, changed), deciding[0]
+    raise config.error(f"{source} has {key}={values[key]}. {advice}", key)
+
+
+def _resize_advice(config: Config, source: str, changed: list[str]) -> str:
+    others = filter(config.is_chosen, (*TOKENIZER_KEYS, "keep_layers", "use_ema_weights"))
+    values = config.written()
+    words = [f"{key}={values[key]}" for key in (*changed, *others)]
+    command = shlex.join(["durax", "resize", source, "--out", "resized", *words])
+    return f"To change the weights, run `{command}`, and set load_parameters_path=resized."
 
 
 def cannot_change(config: Config, key: str, value: Any, source: str) -> ConfigError:
@@ -91,12 +126,13 @@ def cannot_change(config: Config, key: str, value: Any, source: str) -> ConfigEr
 
 
 def _check_tokenizer(config: Config, settings: Mapping[str, Any], source: str) -> None:
-    own = {key: settings[key] for key in ("tokenizer_path", "tokenizer_type")}
+    own = {key: settings[key] for key in TOKENIZER_KEYS if key in settings}
     try:
         theirs = load_tokenizer(config.data.model_copy(update=own))
     except DuraxError:
         return  # it has moved, and the user says where to
-    texts = (t.decode(list(range(t.vocab_size))) for t in (theirs, load_tokenizer(config.data)))
-    if len(set(texts)) > 1:
-        problem = f"{source} has another tokenizer, {own['tokenizer_path']}. Remove the setting."
-        raise config.error(problem, "tokenizer_path")
+    ours = load_tokenizer(config.data)
+    fits = ours.vocab_size <= max(theirs.vocab_size, config.model.vocab_size)
+    if not (fits and have_same_ids(theirs, ours)):
+        problem = f"{source} has another tokenizer, {own['tokenizer_path']}"
+        raise config.error(f"{problem}. {_resize_advice(config, source, [])}", "tokenizer_path")

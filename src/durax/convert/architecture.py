@@ -13,6 +13,13 @@ _YARN_KEYS = """
     rope_factor original_max_position_embeddings beta_fast beta_slow rope_truncate
     rope_attention_scaling mscale
 """.split()
+EXPERT_KEYS = """
+    num_experts num_experts_per_tok base_moe_mlp_dim normalize_expert_weights first_num_dense_layers
+    shared_experts base_shared_expert_mlp_dim shared_expert_gate routed_score_func
+    routed_scaling_factor routed_bias n_routing_groups topk_routing_group
+""".split()
+# The keys that `durax resize` can change.
+RESIZED_KEYS = ["vocab_size", "base_num_decoder_layers", "mtp_num_layers", *EXPERT_KEYS]
 
 
 def repeated(pattern: str, layers: int) -> str:
@@ -77,6 +84,30 @@ def _unused_by_rope(model: ModelConfig) -> Iterator[str]:
     unscaled = model.rope_type == "default" and model.rope_linear_scaling_factor == 1
     if model.local_rope_max_timescale in (-1, model.rope_max_timescale if unscaled else -1):
         yield "local_rope_max_timescale"
+
+
+def deciding_keys(old: ModelConfig, new: ModelConfig) -> list[str]:
+    """The keys whose new values would each make `old` another model, or else all that are new."""
+    unequal = {k: getattr(new, k) for k in ARCHITECTURE_KEYS if getattr(new, k) != getattr(old, k)}
+    deciding = [k for k in unequal if differences(old, old.model_copy(update={k: unequal[k]}))]
+    return deciding or (list(unequal) if differences(old, new) else [])
+
+
+def obstacle_to_resizing(old: ModelConfig, new: ModelConfig) -> tuple[str, str] | None:
+    """Why `durax resize` can't make the one model from the other, and the key that it concerns."""
+    for key in deciding_keys(old, new):
+        if key not in RESIZED_KEYS:
+            changes = "the vocabulary, the depth, experts and multi-token prediction"
+            return f"`durax resize` changes only {changes}", key
+        if key in EXPERT_KEYS and old.num_experts > 1:
+            return "`durax resize` makes experts only from a dense model", key
+    if old.num_experts == 1 < new.num_experts:
+        if new.mlp_dim != old.mlp_dim:
+            return "`durax resize` makes each expert a copy of the whole MLP", "base_moe_mlp_dim"
+        if not new.normalize_expert_weights:
+            problem = "copies of the MLP compute what it did only if their weights sum to 1"
+            return problem, "normalize_expert_weights"
+    return None
 
 
 def differences(first: ModelConfig, second: ModelConfig) -> list[str]:

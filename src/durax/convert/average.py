@@ -9,19 +9,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax.traverse_util import unflatten_dict
 
-from durax import storage
 from durax.checkpoint import store
-from durax.checkpoint.manifest import MANIFEST, take_inventory
+from durax.checkpoint.manifest import write_manifest
 from durax.checkpoint.reading import SavedCheckpoint, open_checkpoint
-from durax.checkpoint.snapshot import HostArray, describe
 from durax.config import ModelConfig, load_config, stored
 from durax.config.config import absolute
 from durax.config.schema import TOKENIZER_KEYS
 from durax.convert.architecture import differences
 from durax.convert.kept_tokenizer import copy_kept_tokenizer
 from durax.convert.sources import checkpoint_weights, tokenizer_beside
+from durax.convert.vocabulary import have_same_ids
+from durax.convert.weights_only import new_folder, write_arrays
 from durax.data.tokenizer import load_tokenizer
 from durax.errors import DamageError, InputError
 
@@ -36,19 +35,9 @@ def average(locations: Sequence[str], out: str) -> None:
     for checkpoint in checkpoints:
         _check_same_model(checkpoint, latest)
         _check_same_tokenizer(checkpoint, latest)
-    if storage.stat(out):
-        raise InputError(f"--out {out} is a file. Give a new or an empty folder.")
-    storage.make_folder(out)
-    if held := storage.sizes(out):
-        raise InputError(f"--out {out} holds {min(held)}. Give a new or an empty folder.")
-    logger.info("Averaging %s", ", ".join(checkpoint.path for checkpoint in checkpoints))
-    try:
-        with storage.retryable(f"write {out}"):
-            _write(checkpoints, out)
-    except BaseException:
-        for name in storage.sizes(out):
-            storage.remove(f"{out}/{name}")
-        raise
+    with new_folder(out):
+        logger.info("Averaging %s", ", ".join(checkpoint.path for checkpoint in checkpoints))
+        _write(checkpoints, out)
 
 
 def _shapes(checkpoint: SavedCheckpoint) -> dict[str, tuple[int, ...]]:
@@ -71,28 +60,15 @@ def _check_same_tokenizer(checkpoint: SavedCheckpoint, latest: SavedCheckpoint) 
         settings = checkpoint_weights(each).settings
         return {key: settings[key] for key in TOKENIZER_KEYS if key in settings}
 
-    def all_tokens(keys: dict[str, Any]) -> str:
-        tokenizer = load_tokenizer(load_config(**keys).data)
-        return tokenizer.decode(range(tokenizer.vocab_size))
-
     first, second = keys_of(checkpoint), keys_of(latest)
-    if first and second and first != second and all_tokens(first) != all_tokens(second):
+    tokenizers = (load_tokenizer(load_config(**keys).data) for keys in (first, second))
+    if first and second and first != second and not have_same_ids(*tokenizers):
         raise InputError(f"{checkpoint.path} and {latest.path} have different tokenizers.")
 
 
 def _write(checkpoints: list[SavedCheckpoint], out: str) -> None:
-    latest = checkpoints[-1]
-    arrays: dict[str, dict[str, Any]] = {}
-    tree: dict[str, HostArray] = {}
-    for name, shape in _shapes(latest).items():
-        mean = _mean(checkpoints, name, shape)
-        whole = HostArray(shape, mean.dtype, shape, {(0,) * len(shape): mean}, replicas={})
-        arrays |= describe({name: whole})
-        store.write_whole(out, {name: whole})
-        tree[name] = dataclasses.replace(whole, shards={})
-        del mean, whole
-    store.describe_tree(out, unflatten_dict(tree, sep="."))
-    storage.write_atomically(f"{out}/commit_success.txt", b"Written by Durax.\n")
+    latest, shapes = checkpoints[-1], _shapes(checkpoints[-1])
+    written = write_arrays(out, shapes, lambda name: _mean(checkpoints, name, shapes[name]))
     progress = {k: v for k, v in latest.progress.items() if k in ("data", "phase_settings")}
     manifest = dataclasses.replace(
         latest.manifest,
@@ -100,13 +76,11 @@ def _write(checkpoints: list[SavedCheckpoint], out: str) -> None:
         metrics={},
         time=time.time(),
         progress=progress | {"averaged": [checkpoint.path for checkpoint in checkpoints]},
-        arrays=arrays,
-        files=take_inventory(out),
+        **written,
     )
     if kept := tokenizer_beside(latest):
         copy_kept_tokenizer(kept, out)
-    # Last, since it is what makes the folder a checkpoint.
-    storage.write_atomically(f"{out}/{MANIFEST}", manifest.encode())
+    write_manifest(out, manifest)
 
 
 def _mean(checkpoints: list[SavedCheckpoint], name: str, shape: tuple[int, ...]) -> np.ndarray:

@@ -13,9 +13,9 @@ logger = logging.getLogger(__name__)
 _FOLDER = "tokenizer"
 
 
-def keep_tokenizer(config: Config) -> None:
-    """Copy the tokenizer into the run folder, with the side files that an export passes on."""
-    kept = f"{config.run_dir}/{_FOLDER}"
+def keep_tokenizer(config: Config, home: str = "") -> None:
+    """Copy the tokenizer into `home` or the run folder, with the side files for an export."""
+    kept = f"{home or config.run_dir}/{_FOLDER}"
     if config.data.tokenizer_path == kept:
         return
     tokenizer = tokenizer_of(config)

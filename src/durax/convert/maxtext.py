@@ -138,6 +138,13 @@ def _store_at(items: str) -> OrbaxStore:
     return store
 
 
+def depth_and_experts(store: OrbaxStore) -> tuple[int, bool]:
+    """How many layers its arrays show, and whether those have experts."""
+    params = store.open(store.prefix_of("params") or "")
+    layers = split_layers(params, params[EMBEDDING].shape[1])
+    return len(layers), any("mlp/router/kernel" in layer for layer in layers)
+
+
 class MaxTextCheckpoint:
     """It doesn't record its architecture, so the config supplies that."""
 

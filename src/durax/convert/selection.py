@@ -5,6 +5,8 @@ import logging
 import math
 from typing import Any
 
+import jax
+
 from durax.checkpoint.folder import CheckpointFolder
 from durax.checkpoint.reading import SavedCheckpoint, find_checkpoints, open_checkpoint
 from durax.config import Config, stored
@@ -15,6 +17,7 @@ from durax.convert.adoption import names_start, where_the_run_is
 from durax.convert.sources import Weights, checkpoint_weights, is_users_model, open_weights
 from durax.data.tokenizer import Tokenizer, load_tokenizer
 from durax.errors import InputError
+from durax.model import Model, Params
 
 logger = logging.getLogger(__name__)
 
@@ -123,3 +126,12 @@ def unsharded(config: Config, tensor: int = 1) -> Config:
     rows = math.ceil(config.execution.per_device_batch_size)
     plain = {"attention": "autoselected", "num_pipeline_microbatches": -1, "enable_diloco": False}
     return config.updated(sizes | plain | {"per_device_batch_size": rows}, DEFAULT)
+
+
+def template_in(dtype: str, model: Model) -> Params:
+    """State such as a router's bias keeps its own precision."""
+    return jax.tree.map(
+        lambda leaf, layout: leaf if layout.kind == "buffer" else leaf.update(dtype=dtype),
+        model.template,
+        model.layouts,
+    )

@@ -10,6 +10,7 @@ from durax import storage
 from durax.checkpoint.reading import SavedCheckpoint, find_checkpoints, open_checkpoint
 from durax.config import Config, stored
 from durax.config.config import absolute
+from durax.config.model_schema import ROPE_KEYS
 from durax.config.schema import TOKENIZER_KEYS
 from durax.config.settings import DEFAULT
 from durax.convert import registry
@@ -45,11 +46,11 @@ class Weights:
         return self.find_dtype()
 
     def adopt(self, config: Config) -> Config:
-        """The config with these weights' architecture and tokenizer."""
+        """The config with these weights' architecture and tokenizer, but the user's RoPE keys."""
         if self.checkpoint and _names_its_tokenizer(config, self.checkpoint):
             # Naming the run's tokenizer again is no choice: its copy stands in, if there is one.
             config = config.updated({"tokenizer_path": "bytes"}, DEFAULT)
-        return adopt(config, self.settings, self.source)
+        return adopt(config, self.settings, self.source, ROPE_KEYS)
 
     def stop_ids(self, config: Config, tokenizer: Tokenizer) -> list[int]:
         """What ends a text: the EOS, and the ids listed beside the weights or the tokenizer."""

@@ -105,8 +105,8 @@ def open_start(config: Config) -> "Source":
         if store := find_store(absolute(state_path)):
             return MaxTextCheckpoint(store, config)
     checkpoint = open_checkpoint(state_path)
-    if "average" in checkpoint.info.reasons:
-        problem = "an average holds only weights. Use load_parameters_path"
+    if {"average", "resize"}.intersection(checkpoint.info.reasons):
+        problem = "a resized model or an average holds only weights. Use load_parameters_path"
         raise config.error(problem, "load_full_state_path")
     return checkpoint
 
