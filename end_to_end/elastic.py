@@ -102,7 +102,7 @@ def main() -> None:
     steps = 60 + 15 * len(faults[::2])
     text = shutil.copy(argparse.__file__, options.work / "train.txt")
     settings = [*options.settings, *SETTINGS, f"train_files={text}", f"steps={steps}"]
-    run_job("train", *settings, "run_name=undisturbed", cwd=ROOT)
+    run_job("train", *settings, "run_name=undisturbed", "checkpoint_period=0", cwd=ROOT)
     expected = losses(options.work / "undisturbed")
 
     for name, (own_faults, sizes, tolerance) in jobs.items():

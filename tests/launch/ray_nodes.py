@@ -13,6 +13,7 @@ from pathlib import Path
 from unittest import mock
 
 import psutil
+import tenacity
 
 from durax.logging.json_lines import read_json_lines
 from durax.parallel import ray_cluster
@@ -29,7 +30,7 @@ class Cluster:
 
         self._cluster = cluster_utils.Cluster()
         self._nodes, self._frozen, self._numbers = {}, {}, itertools.count(1)
-        self._nodes["head"] = self._cluster.add_node(num_cpus=0)
+        self._nodes["head"] = self._start(num_cpus=0)
         self.address = self._cluster.address
         for _ in range(nodes):
             self.add()
@@ -43,8 +44,16 @@ class Cluster:
     def add(self, variables=(), **options):
         name = f"node-{next(self._numbers)}"
         with mock.patch.dict(os.environ, variables, NODE_NAME=name):
-            self._nodes[name] = self._cluster.add_node(node_name=name, **options)
+            self._nodes[name] = self._start(node_name=name, **options)
         return name
+
+    # A raylet gives its helpers a fixed few seconds to start, which a busy machine may miss.
+    @tenacity.retry(
+        retry=tenacity.retry_if_exception_message(match=".*timed out during startup"),
+        stop=tenacity.stop_after_attempt(5),
+    )
+    def _start(self, **options):
+        return self._cluster.add_node(**options)
 
     def processes(self, name):
         started = itertools.chain(*self._nodes[name].all_processes.values())
