@@ -77,8 +77,10 @@ def torment(
     (slow := Path(f"{run_dir}.slow")).touch()
     with Launch(run_dir, *settings, f"run_name={run_dir.name}") as job:
         for number, fault in enumerate(faults):
+            (held := Path(f"{run_dir}.held")).touch()  # or a slow machine would run out of steps
             while len(cluster.names) < NODES:
                 cluster.add()
+            held.unlink()
             meet(fault, rank=chance.randrange(NODES) if number else 0)
         workers = [worker for name in cluster.names for worker in cluster.workers(name)]
         slow.unlink()

@@ -10,12 +10,17 @@ import durax
 
 
 class Paced(durax.Callback):
-    """While RUN_DIR.slow exists, a step takes a second, which leaves time for faults."""
+    """While RUN_DIR.slow exists, a step takes a second, which leaves time for faults.
+
+    While RUN_DIR.held exists, none ends.
+    """
 
     def on_step_end(self, trainer, status):
         deadline = time.monotonic() + 1
         while os.path.exists(f"{trainer.run_dir}.slow") and time.monotonic() < deadline:
             time.sleep(0.02)
+        while os.path.exists(f"{trainer.run_dir}.held"):
+            time.sleep(0.2)
 
 
 class Strikes(durax.Callback):
