@@ -43,7 +43,7 @@ COMMANDS = {
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     arguments = sys.argv[1:] if arguments is None else arguments
-    if arguments and arguments[0] in ("train", "branch", "doctor"):
+    if arguments and arguments[0] in ("train", "branch", "doctor", "worker"):
         restart_with_huge_pages()
     _configure_logging()
     distributed.own_process()
