@@ -17,8 +17,9 @@ import yaml
 from durax import storage
 from durax.cli import sweep
 from durax.cli.arguments import parse_with_config
-from durax.config import Config, default_values, load_config_from_arguments
+from durax.config import CheckpointConfig, Config, default_values, load_config_from_arguments
 from durax.config.division import rows_per_step
+from durax.config.settings import CONFIG_VERSION, KEPT_KEYS
 from durax.data.datasets import load_training_data
 from durax.data.held_out import load_evaluation_data
 from durax.errors import InputError
@@ -28,6 +29,7 @@ from durax.report.history import History
 from durax.report.ladder import LadderRun, ladder_page
 from durax.report.scaling_law import CONFIDENCE, LossForecast, Point
 from durax.report.series import EVAL_LOSS
+from durax.train.config_diff import changed_settings, describe
 from durax.train.resolve import with_vocabulary
 
 logger = logging.getLogger(__name__)
@@ -42,6 +44,7 @@ _NOT_FOR_A_LADDER = """
     early_stopping_patience load_parameters_path load_full_state_path
     model_factory attention_factory mlp_factory
 """.split()
+_KEYS_OF_THE_LOSS = {*KEPT_KEYS} - {*CheckpointConfig.model_fields, "eval_interval", "forecast"}
 
 
 def run(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
@@ -58,13 +61,11 @@ def run(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
     runs = [_run(config, options.settings, rung) for rung in rungs]
 
     with _output_to_stderr() if options.json else contextlib.nullcontext():
-        code = sweep.do_what_is_left(runs, options.launch, options.dry_run)
+        code = sweep.do_what_is_left(_left(runs), options.launch, options.dry_run)
     summary: dict[str, Any] = {"format_version": FORMAT_VERSION, "forecast": None}
     summary["runs"] = [each.config.run_dir for each in runs]
-    if left := [each for each in runs if not sweep.outcome(each.config)]:
-        logger.info(
-            "%d of %d runs have yet to end. Then repeat this command.", len(left), len(runs)
-        )
+    if left := len(_left(runs)):
+        logger.info("%d of %d runs have yet to end. Then repeat this command.", left, len(runs))
     elif not options.dry_run:
         summary |= _conclude(config, target, list(map(_result, rungs, runs)))
     if options.json:
@@ -109,9 +110,8 @@ def _check(config: Config, arguments: Sequence[str]) -> None:
             problem = "a ladder trains Durax's decoder from scratch, for one whole schedule"
             raise config.error(f"{problem}. Remove this key", key)
     has_own_data = config.train_files or config.hf_path or config.data_factory
-    if config.eval_interval == -1 or (
-        has_own_data and not (config.eval_files or config.hf_eval_split)
-    ):
+    has_held_out = config.eval_files or config.hf_eval_split or not has_own_data
+    if config.eval_interval == -1 or not has_held_out:
         problem = "a ladder forecasts the held-out loss, so it needs held-out data and evaluations"
         raise config.error(problem, "eval_files", "eval_interval")
 
@@ -144,6 +144,23 @@ def _run(config: Config, arguments: Sequence[str], rung: ladder.Rung) -> sweep.S
     return sweep.SweepRun(own, load_config_from_arguments(own))
 
 
+def _left(runs: Sequence[sweep.SweepRun]) -> list[sweep.SweepRun]:
+    """The runs that have yet to end. One that began as part of another ladder is refused."""
+    left = []
+    for run in runs:
+        history = sweep.history_of(run.config.run_dir)
+        if history and history.settings:
+            # Not as a resume would see it, since the target wouldn't keep the run's values.
+            saved = history.settings | {"config_version": CONFIG_VERSION}
+            changes = changed_settings(saved, run.config.portable())
+            if changes := {key: changes[key] for key in changes if key in _KEYS_OF_THE_LOSS}:
+                problem = f"{history.directory} is another run: {describe(changes)}"
+                raise InputError(f"{problem}. Give this ladder another run_name")
+        if not sweep.has_ended(history):
+            left.append(run)
+    return left
+
+
 def _result(rung: ladder.Rung, run: sweep.SweepRun) -> LadderRun:
     history = History(run.config.run_dir, also=_EPOCHS)
     rows = rows_per_step(run.config, history.attempts[-1].devices or 1)
@@ -156,9 +173,8 @@ def _conclude(config: Config, target: float, results: Sequence[LadderRun]) -> di
     """Write the target's config and the page."""
     usable = [each for each in results if math.isfinite(each.point.loss)]
     if not config.batch_devices and usable:  # a batch of the user's stays what the runs had
-        config = config.updated(
-            {"batch_devices": usable[-1].history.attempts[-1].devices}, "the ladder"
-        )
+        devices = usable[-1].history.attempts[-1].devices
+        config = config.updated({"batch_devices": devices}, "the ladder")
     rung, forecast = ladder.forecast_for(config, target, [each.point for each in usable])
     figures = {
         "loss": round(forecast.target.loss, 4),
@@ -186,16 +202,11 @@ def _conclude(config: Config, target: float, results: Sequence[LadderRun]) -> di
 
 def _config_file(config: Config) -> bytes:
     """The user's keys and the ladder's. All other keys stay open, as in a file of the user's."""
-    keys = {
-        *filter(config.is_chosen, config.values()),
-        "learning_rate",
-        "base_output_directory",
-        "dataset_path",
-    }
-    values = {key: value for key, value in config.written().items() if key in keys - {"steps"}}
-    return yaml.safe_dump(
-        values, default_flow_style=None, sort_keys=False, allow_unicode=True
-    ).encode()
+    keys = {*filter(config.is_chosen, config.values())} - {"steps"}
+    keys |= {"learning_rate", "base_output_directory", "dataset_path"}
+    values = {key: value for key, value in config.written().items() if key in keys}
+    text = yaml.safe_dump(values, default_flow_style=None, sort_keys=False, allow_unicode=True)
+    return text.encode()
 
 
 def _notes(
@@ -207,8 +218,8 @@ def _notes(
     epochs = longest.history.metric(_EPOCHS).last() * forecast.target.tokens / longest.point.tokens
     if epochs > 1:
         yield (
-            f"The data would repeat: a source is read {epochs:,.1f} times. The forecast is for new "
-            f"text, which does much better past {campaign.MOST_REPEATS} times."
+            f"The data would repeat: a source is read {epochs:,.1f} times. The forecast assumes "
+            f"new text, and is too low if that is more than about {campaign.MOST_REPEATS} times."
         )
     if diverged:
         yield f"{diverged} run(s) diverged, and are left out of the fit."

@@ -56,7 +56,7 @@ def run(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
     options = parser.parse_intermixed_args(arguments)
     base_name, runs = _grid(options.settings, options.tie)
     code = do_what_is_left(runs, options.launch, options.dry_run)
-    started = [each.config.run_dir for each in runs if _history(each.config.run_dir)]
+    started = [each.config.run_dir for each in runs if history_of(each.config.run_dir)]
     if started and not options.dry_run:
         page = os.path.join(os.path.dirname(started[0]), f"{base_name}-sweep.html")
         summary = report.write_report(started, page)
@@ -91,7 +91,7 @@ def do_what_is_left(runs: Sequence[SweepRun], launcher: str | None, dry_run: boo
                 with_vocabulary(config)
     failures = {}
     for number, (arguments, config) in enumerate(runs, 1):
-        name, ending = config.run.run_name, outcome(config)
+        name, ending = config.run.run_name, _outcome(config)
         logger.info("Run %d of %d, %s: %s", number, len(runs), name, ending or "to do")
         if ending:
             continue
@@ -103,7 +103,7 @@ def do_what_is_left(runs: Sequence[SweepRun], launcher: str | None, dry_run: boo
         else:
             code = _train(arguments)
         # That a rate is too high is a result of the sweep, and no failure of it.
-        if code and outcome(config) != "diverged":
+        if code and _outcome(config) != "diverged":
             failures[name] = code
     for name, code in failures.items():
         logger.error("%s ended with exit code %d. The same command tries it again.", name, code)
@@ -194,20 +194,24 @@ def _suffix(settings: list[str]) -> str:
     return plain if plain == wanted else f"{plain}-{digest}"
 
 
-def _history(run_dir: str) -> History | None:
+def history_of(run_dir: str) -> History | None:
     try:
         return History(run_dir)
     except InputError:  # not begun; or if it can't be read, training will say why
         return None
 
 
-def outcome(config: Config) -> str | None:
+def has_ended(history: History | None) -> bool:
+    return history is not None and (history.has_diverged or history.state in _FINISHED)
+
+
+def _outcome(config: Config) -> str | None:
     """How training last ended with these very settings: "finished", "diverged" or else None.
 
     With any other settings, only `durax train` can tell whether there is something left to do.
     """
-    history = _history(config.run_dir)
-    if not history or not (history.has_diverged or history.state in _FINISHED):
+    history = history_of(config.run_dir)
+    if not (history and has_ended(history)):
         return None
     # config.yml takes up a change only with the next checkpoint.
     settings = history.settings | {"config_version": CONFIG_VERSION}  # they are migrated already
