@@ -101,7 +101,7 @@ def _read(
                 whole = "".join(piece.text for piece in pieces)
                 # Unless every text gets an EOS, one that was spelled out has to stay.
                 suffix = options.eos_spelling if content.has_eos and not options.suffix else ""
-                runs = [options.prefix, *text.encode(tokenizer, pieces), options.suffix]
+                runs: list[Any] = [options.prefix, *text.encode(tokenizer, pieces), options.suffix]
                 yield Ids(np.concatenate(runs).astype(np.int32)), blank | {column: whole + suffix}
                 pieces = []
 
