@@ -109,7 +109,7 @@ class Driver:
         seen = (now - self._started) / self._faults if self._faults else math.inf
         slices = {node: number for number, hosts in enumerate(team) for node in hosts}
         for rank, (node, worker) in enumerate(workers.items()):
-            variables = {"NNODES": len(workers), "NODE_RANK": rank}
+            variables: dict[str, int | str] = {"NNODES": len(workers), "NODE_RANK": rank}
             if "TPU" in node.place.resources and len(team) > 1:
                 variables |= {
                     "MEGASCALE_COORDINATOR_ADDRESS": first.place.address,

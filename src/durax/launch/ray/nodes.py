@@ -39,7 +39,7 @@ class Place(NamedTuple):
 
     key: str
     machine: str
-    index: int  # among the hosts of a TPU slice
+    host: int  # its number among the hosts of a TPU slice
     node_id: str
     address: str
     is_head: bool
@@ -73,15 +73,15 @@ def find_places(config: Config, listed: list[dict[str, Any]]) -> list[Place]:
     for node in nodes:
         has, labels, name = node["Resources"], node["Labels"], node["NodeName"]
         # A name outlasts a reboot, and so the node's faults do. But nodes may share one.
-        name, index = name if names[name] == 1 else f"{name}/{node['NodeID'][:8]}", 0
+        name, host = name if names[name] == 1 else f"{name}/{node['NodeID'][:8]}", 0
         if is_tpu_name(config.launch.launch_accelerator):
             name = labels.get("ray.io/tpu-slice-name", name)
-            kind, amount, index = "TPU", has.get("TPU", 0), labels.get("ray.io/tpu-worker-id", 0)
+            kind, amount, host = "TPU", has.get("TPU", 0), labels.get("ray.io/tpu-worker-id", 0)
         else:
             kind, amount = ("GPU", gpus) if gpus else ("CPU", has.get("CPU", 0))
         is_head, resources = "node:__internal_head__" in has, {kind: amount}
         node_id, address = node["NodeID"], node["NodeManagerAddress"]
-        place = Place(node_id, name, int(index), node_id, address, is_head, resources)
+        place = Place(node_id, name, int(host), node_id, address, is_head, resources)
         if is_local:  # this machine plays every node, and they share its cores
             place = place._replace(resources={} if kind == "CPU" else resources)
             roles = [f"local-{number}" for number in range(count)]
@@ -192,7 +192,7 @@ class Nodes:
             if wanted(node):
                 found[node.place.machine].append(node)
         return {
-            name: sorted(hosts, key=lambda node: node.place.index)
+            name: sorted(hosts, key=lambda node: node.place.host)
             for name, hosts in found.items()
             if not sizes or sum(node.place.resources["TPU"] for node in hosts) in sizes
         }
