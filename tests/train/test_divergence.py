@@ -84,6 +84,20 @@ def test_a_rate_typo_fails_keeps_the_calm_checkpoint_and_can_be_mended(tmp_path,
     assert losses(trainer.run_dir)[65] < losses(trainer.run_dir)[25]
 
 
+def test_a_mended_run_does_not_start_from_the_save_that_the_typo_ruined(tmp_path, sums):
+    saves = {"checkpoint_period": 1, "max_num_checkpoints_to_keep": 1, "max_rollbacks": 1, **sums}
+    with tiny_trainer(tmp_path, steps=4, **saves) as trainer:
+        trainer.fit()
+    with (
+        tiny_trainer(tmp_path, steps=30, learning_rate=1e38, **saves) as trainer,
+        pytest.raises(durax.DuraxError, match="It will go on from step"),
+    ):
+        trainer.fit()
+    with tiny_trainer(tmp_path, steps=30, learning_rate=3e-3, **saves) as trainer:
+        assert trainer.fit().reason == "completed"
+    assert losses(trainer.run_dir)[30] < losses(trainer.run_dir)[4]
+
+
 @pytest.mark.parametrize(
     "case",
     [

@@ -47,12 +47,14 @@ def roll_back(
         and rewind["skip"]
         and diverged.step - _STEPS_THAT_PROVE_A_ROLLBACK < rewind["skip"][0] <= diverged.first_step
     ]
+    last_calm = diverged.first_step - 1
     if len(recent) >= faults.max_rollbacks:
         advice = f"It has used its max_rollbacks={faults.max_rollbacks}. Lower learning_rate."
+        if recent and (step := _set_aside_suspects(last_calm, state, checkpointer)) is not None:
+            raise DivergenceError(f"{_verdict(diverged)} {advice} It will go on from step {step}.")
         raise _give_up(diverged, state, advice)
 
     # The first bad loss may come from its own batch, or from any update shortly before it.
-    last_calm = diverged.first_step - 1
     settled = min(state.progress.settled_step, last_calm - 1)
     kept = max(last_proven_step(last_calm), settled, *(first - 1 for first in recent[-1:]))
     usable = state.steps_to_go_back_to(kept, before=diverged.first_step)
@@ -69,8 +71,24 @@ def roll_back(
         logger.warning(message, diverged, state.step, *skip)
 
 
+def _set_aside_suspects(last_calm: int, state: RunState, checkpointer: Checkpointer) -> int | None:
+    """Other batches didn't help, so the weights are to blame. Returns the step that remains."""
+    saved = state.checkpoint
+    if not saved or saved.step < max(last_calm, state.progress.settled_step + 1):
+        return None
+    usable = state.steps_to_go_back_to(last_calm - 1, before=last_calm)
+    if not usable:
+        return None
+    checkpointer.rewind(usable[-1], None, "rollback")
+    return usable[-1]
+
+
+def _verdict(diverged: Diverged) -> str:
+    return f"the run has diverged: {diverged}. No good checkpoint was deleted."
+
+
 def _give_up(diverged: Diverged, state: RunState, advice: str) -> DivergenceError:
-    message = f"the run has diverged: {diverged}. No good checkpoint was deleted. {advice}"
+    message = f"{_verdict(diverged)} {advice}"
     # A save can't know that its weights will fail on the next batch.
     if (saved := state.checkpoint) and saved.step >= diverged.first_step - 1:
         message += (
