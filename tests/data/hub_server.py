@@ -75,6 +75,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
         if not path.startswith(("/datasets/", "/models/")):
             path = f"/models{path}"
         kind, org, name, action, revision, inside = [*path.split("/", 6)[1:], "", "", "", ""][:6]
+        if name == "private":
+            return self.reply(403, b"{}", {})
         commits = self.server.commits.get(f"{kind}/{org}/{name}")
         if commits is None:
             return self.reply(404, b"{}", {"X-Error-Code": "RepoNotFound"})

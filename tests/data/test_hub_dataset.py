@@ -279,6 +279,11 @@ def test_every_request_waits_as_it_is_told(tmp_path, hub, monkeypatch, headers):
     assert len(refusals) > 10 and max(map(len, refusals.values())) <= 2
 
 
+def test_a_token_without_permission_is_the_users_to_correct(tmp_path, hub):
+    settings = arguments(tmp_path, "", **C4, tokenizer_path="org/private")
+    assert "set HF_TOKEN" in command("prepare", *settings, code=2)
+
+
 def test_a_hub_that_is_down_or_asks_for_a_days_patience_is_a_fault_that_may_pass(tmp_path, hub):
     hub.limit = lambda *_: {"Retry-After": "86400"}
     assert "429" in command("prepare", *arguments(tmp_path, "", **C4), code=42)

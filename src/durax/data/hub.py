@@ -86,8 +86,8 @@ def explained(address: str, kind: str) -> Iterator[None]:
     with storage.retryable(f"download {address}", also=is_clients):
         try:
             yield
-        except (errors.HfHubHTTPError, errors.HFValidationError) as error:
-            status = getattr(getattr(error, "response", None), "status_code", None)
+        except (OSError, errors.HfHubHTTPError, errors.HFValidationError) as error:
+            status = getattr(_response_behind(error), "status_code", None)
             if status in (400, 401, 403, 404) or isinstance(error, errors.HFValidationError):
                 raise InputError(
                     f"{address} is no file or folder, and the Hugging Face Hub gives no such "
@@ -96,17 +96,22 @@ def explained(address: str, kind: str) -> Iterator[None]:
             raise
 
 
-def _seconds_to_wait(error: BaseException | None) -> int | None:
-    """None unless HTTP 429 lies behind the error. The libraries wrap that in their own errors."""
-    while error:
-        response: Any = getattr(error, "response", None)
-        if getattr(response, "status_code", None) == 429:
-            # The Hub's own header reads `"api";r=0;t=55`.
-            own = response.headers.get("RateLimit", "").rpartition("t=")[2]
-            told = response.headers.get("Retry-After", own).strip()
-            return int(told) if told.isdecimal() else _SECONDS_UNLESS_TOLD
+def _response_behind(error: BaseException | None) -> Any:
+    """The libraries wrap an HTTP error in their own."""
+    while error and getattr(error, "response", None) is None:
         error = error.__cause__ or error.__context__
-    return None
+    return getattr(error, "response", None)
+
+
+def _seconds_to_wait(error: BaseException) -> int | None:
+    """None unless HTTP 429 lies behind the error."""
+    response = _response_behind(error)
+    if response is None or response.status_code != 429:
+        return None
+    # The Hub's own header reads `"api";r=0;t=55`.
+    own = response.headers.get("RateLimit", "").rpartition("t=")[2]
+    told = response.headers.get("Retry-After", own).strip()
+    return int(told) if told.isdecimal() else _SECONDS_UNLESS_TOLD
 
 
 @dataclasses.dataclass
