@@ -13,7 +13,7 @@ cluster=(base_output_directory=gs://bucket/runs launch_cluster=pods launch_image
 # The sizes shrink. The architecture, the mesh's axes and the remat policy stay the recipe's.
 shrunk=(
   "${TINY[@]/global_batch_size=*/global_batch_size=16}" hardware=cpu vocab_size=-1
-  steps=12 learning_rate=1e-2 eval_interval=-1 enable_tensorboard=false
+  tokenizer_path=bytes steps=12 learning_rate=1e-2 eval_interval=-1 enable_tensorboard=false
 )
 
 for recipe in "$@"; do

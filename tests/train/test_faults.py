@@ -209,8 +209,9 @@ def test_a_blocked_metrics_file_costs_neither_a_step_nor_a_line(tmp_path):
 
 @pytest.mark.slow
 def test_a_hung_runs_last_save_keeps_its_rank(tmp_path):
-    hang(tmp_path, "HangsAfterAnEvaluation", eval_interval=3, eval_steps=1, checkpoint_keep_best=1)
-    with tiny_trainer(tmp_path) as trainer:
+    settings = {"eval_interval": 3, "eval_steps": 1, "checkpoint_keep_best": 1}
+    hang(tmp_path, "HangsAfterAnEvaluation", **settings)
+    with tiny_trainer(tmp_path, **settings) as trainer:
         assert "best" in trainer.status.checkpoint.reasons
 
 
