@@ -176,7 +176,7 @@ def _conclude(config: Config, target: float, results: Sequence[LadderRun]) -> di
         devices = usable[-1].history.attempts[-1].devices
         config = config.updated({"batch_devices": devices}, "the ladder")
     rung, forecast = ladder.forecast_for(config, target, [each.point for each in usable])
-    figures = {
+    figures: dict[str, Any] = {
         "loss": round(forecast.target.loss, 4),
         "low": max(round(forecast.low, 4), 1e-4),
         "high": round(forecast.high, 4),
