@@ -234,7 +234,6 @@ def test_a_place_without_weights(location, message):
     [
         {"base_emb_dim": 128},
         {"vocab_size": 300},
-        {"rope_max_timescale": 10000},
         {"use_qk_norm": True},
         {"sliding_window_size": 4, "attention_type": "local_sliding"},
         {"global_parameter_scale": 2},
@@ -244,6 +243,13 @@ def test_a_key_that_contradicts_the_weights_is_an_error(setting, original):
     key = next(iter(setting))
     with pytest.raises(ConfigError, match=f"^{key}=.*llama.* has {key}="):
         model_of(original, **setting)
+
+
+def test_a_rope_key_is_followed_and_the_others_stay(original):
+    published = model_of(original)
+    assert (published.rope_max_timescale, published.rope_type) == (500, "llama3.1")
+    changed = {"rope_max_timescale": 10000}
+    assert model_of(original, **changed) == published.model_copy(update=changed)
 
 
 def test_keys_that_agree_or_only_steer_training_are_accepted(original):
