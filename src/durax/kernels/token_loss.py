@@ -111,7 +111,7 @@ def _chunk(
     d_products = jnp.where(counted[:, None], d_products, 0).astype(hidden.dtype)
     results = jax.lax.all_gather((losses, terms), axes, tiled=True) if axes else (losses, terms)
     results = jax.tree.map(lambda each: jnp.where(counted, each, 0), results)
-    if logits.head is None:
+    if logits.head is None or d_head is None:
         return None, (results, d_products)
     d_hidden = _product("tv,ve->te", d_products, logits.head).astype(hidden.dtype)
     return d_head + _product("tv,te->ve", d_products, hidden), (results, d_hidden)
