@@ -268,6 +268,7 @@ def test_a_partial_copy_is_never_read_as_zeros(lost, unpack):
         case.load(case.items.parent)
 
 
+@pytest.mark.long
 def test_resize_takes_the_depth_from_the_arrays(unpack, tmp_path, durax_says):
     case = unpack("qwen2.5")
     changes = "base_num_decoder_layers=5", "num_experts=2"
@@ -275,3 +276,14 @@ def test_resize_takes_the_depth_from_the_arrays(unpack, tmp_path, durax_says):
     settings = {"base_num_decoder_layers": 5, "num_experts": 2, "load_balance_loss_weight": 0}
     loss = case.loss(*case.load(tmp_path / "resized", **settings))
     assert loss == pytest.approx(case.losses[UPDATES], abs=1e-5)
+
+
+def test_a_teacher_goes_by_the_runs_keys_or_has_to_be_copied(unpack):
+    case = unpack("qwen2.5")
+    config, params = case.load(teacher_path=case.items)
+    mesh = create_mesh(config, jax.devices()[:1])
+    taught = TrainStep(config, mesh).teacher.load()[0]
+    jax.tree.map(np.testing.assert_array_equal, taught, params)
+    for other in {"base_num_decoder_layers": 1}, {"load_parameters_path": "other"}:
+        with pytest.raises(durax.InputError, match="Copy it by `durax resize"):
+            TrainStep(config.replace(**other), mesh)

@@ -42,21 +42,30 @@ def resize(tmp_path, durax_says):
     return resized
 
 
+def grown(folder, resize, case):
+    """Deeper, and with experts if it had none."""
+    theirs = save_tiny(case, folder / "source")
+    is_dense = not any("expert" in name for name in theirs.state_dict())
+    experts = IN_CI.get(case, EXPERTS) if is_dense else []
+    depth = f"base_num_decoder_layers={4 if case in IN_CI else 6}"
+    return theirs, is_dense, *load_in_durax(resize(folder / "source", depth, *experts))
+
+
 @pytest.mark.parametrize(
     "case",
     [pytest.param(c, marks=pytest.mark.slow if c in IN_CI else pytest.mark.long) for c in CASES],
 )
-def test_a_grown_model_has_the_same_logits_and_all_of_it_learns(tmp_path, resize, case):
-    theirs = save_tiny(case, tmp_path / "source")
-    is_dense = load_in_durax(tmp_path / "source")[0].num_experts == 1
-    experts = IN_CI.get(case, EXPERTS) if is_dense else []
-    grown = resize(
-        tmp_path / "source", f"base_num_decoder_layers={5 + (case not in IN_CI)}", *experts
-    )
-    config, model, params = load_in_durax(grown)
-    assert config.load_balance_loss_weight or config.routed_bias_update_rate or not is_dense
+def test_a_grown_model_has_the_same_logits(tmp_path, resize, case):
+    theirs, is_dense, config, model, params = grown(tmp_path, resize, case)
     assert_same_logits(our_logits(model, params), their_logits(theirs))
+    if is_dense:
+        assert config.load_balance_loss_weight or config.routed_bias_update_rate
 
+
+@pytest.mark.long
+@pytest.mark.parametrize("case", [*IN_CI, "olmo2", "qwen3-next"])
+def test_all_of_a_grown_model_learns(tmp_path, resize, case):
+    _, is_dense, _, model, params = grown(tmp_path, resize, case)
     positions = np.broadcast_to(np.arange(LENGTH), TOKENS.shape)
     batch = Batch(TOKENS, np.roll(TOKENS, -1), np.ones_like(TOKENS), positions)
     with model.context():

@@ -1,4 +1,5 @@
 import shutil
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -9,11 +10,13 @@ import durax
 from durax.checkpoint.reading import open_checkpoint
 from durax.plan.hardware import Hardware
 from durax.plan.step import make_plan
+from durax.plan.text import plan_text
 from durax.train.step import TrainStep
-from tests.data.corpora import write_tokenizer
+from tests.data.corpora import write, write_tokenizer
 from tests.helpers import losses, read_lines, run_job, tiny_arguments, tiny_config
 from tests.steps import Driver, configure
 from tests.stock_models import Bigram
+from tests.train.test_divergence import SUMS, poison
 from tests.trainers import events, tiny_trainer
 
 
@@ -33,7 +36,7 @@ def straight(tmp_path_factory, teacher):
     return train(tmp_path_factory.mktemp("straight"), teacher_path=teacher)
 
 
-def test_the_metrics_and_the_checkpoint(teacher, straight):
+def test_the_metrics_and_the_checkpoint(teacher, straight, durax_says):
     lines, plain = (read_lines(f"{run}/metrics.jsonl") for run in (straight, teacher))
     assert lines[0].keys() - plain[0].keys() == {"learning/distill_loss"}
     for line in lines:
@@ -41,6 +44,8 @@ def test_the_metrics_and_the_checkpoint(teacher, straight):
         assert line["learning/loss"] == pytest.approx(mixed)
     arrays = [open_checkpoint(run).manifest.arrays.keys() for run in (straight, teacher)]
     assert arrays[0] == arrays[1]
+    durax_says("report", straight)
+    assert "Divergence from the teacher" in Path(straight, "report.html").read_text()
 
 
 def test_a_model_has_nothing_to_learn_from_itself(tmp_path, teacher):
@@ -50,6 +55,7 @@ def test_a_model_has_nothing_to_learn_from_itself(tmp_path, teacher):
     assert line["learning/lm_loss"] > 5
 
 
+@pytest.mark.slow
 def test_a_resume_keeps_its_teacher_and_notices_another(tmp_path, teacher, straight):
     moved = shutil.copytree(teacher, tmp_path / "moved")
     train(tmp_path, 2, teacher_path=teacher)
@@ -102,7 +108,7 @@ def test_what_a_teacher_is_refused_for(tmp_path, teacher, durax_says):
         TrainStep(*wide)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_users_module_learns_and_teaches(tmp_path, teacher):
     def fit(name, **settings):
         config = tiny_config(tmp_path, run_name=name, **settings)
@@ -124,13 +130,13 @@ def first_metrics(layout, **settings):
     return {name: float(value) for name, value in metrics.items()}, frozen
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("layout", "settings"),
     [
         ("pipeline=2 context=2", {}),
         ("diloco=2 fsdp=2 tensor=2", {"enable_diloco": True}),
-        pytest.param("expert=2", {"num_experts": 2, "mtp_num_layers": 1}, marks=pytest.mark.long),
+        ("expert=2", {"num_experts": 2, "mtp_num_layers": 1}),
     ],
 )
 def test_a_mesh_changes_nothing(teacher, layout, settings):
@@ -140,6 +146,24 @@ def test_a_mesh_changes_nothing(teacher, layout, settings):
     for name in ["loss", "lm_loss", "distill_loss"] + ["raw_grad_norm"] * (alone == settings):
         assert found[name] == pytest.approx(expected[name], rel=1e-5)
     assert not frozen["layers"]["mlp"]["up"]["kernel"].is_fully_replicated
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_sixteen_bits_come_close(teacher, dtype):
+    expected, _ = first_metrics("", teacher_path=teacher)
+    found, _ = first_metrics("data=2 tensor=2 microbatches=2", teacher_path=teacher, dtype=dtype)
+    for name in "distill_loss", "raw_grad_norm":
+        assert found[name] == pytest.approx(expected[name], rel=0.02)
+
+
+@pytest.mark.long
+def test_a_rollback_keeps_the_teacher(tmp_path, teacher, monkeypatch):
+    poison(monkeypatch, 1e37, batches=(12,))
+    files = {"dataset_type": "files", "train_files": write(tmp_path / "sums.jsonl", SUMS)}
+    run = train(tmp_path, teacher_path=teacher, steps=40, checkpoint_period=5, **files)
+    assert len(events(run, "rollback")) == 1
+    assert 0 < read_lines(f"{run}/metrics.jsonl")[-1]["learning/distill_loss"] < 2
 
 
 def test_the_teacher_is_held_in_dtype(teacher):
@@ -163,6 +187,9 @@ def test_a_plan_counts_the_teacher(tmp_path, teacher):
     cpu = Hardware(jax.devices("cpu")[:1], 1, 10**9, {"ici": 1e9, "dcn": 1e9})
     plain, taught = make_plan(config, cpu), make_plan(config.replace(teacher_path=teacher), cpu)
     assert taught.argument_bytes - plain.argument_bytes == 4 * plain.parameters
+    assert (plain.teacher_bytes, taught.teacher_bytes) == (0, 4 * plain.parameters)
+    assert "  teacher" in plan_text(taught)
+    assert "  teacher" not in plan_text(plain)
     assert taught.checkpoint_bytes == plain.checkpoint_bytes
     assert taught.compute_seconds == pytest.approx(4 / 3 * plain.compute_seconds)
     assert taught.campaign.chip_hours == pytest.approx(4 / 3 * plain.campaign.chip_hours)

@@ -39,7 +39,7 @@ def in_pytorch(student, teacher):
 @pytest.mark.parametrize(
     ("student_case", "teacher_case", "teacher_rows", "devices", "mesh"),
     [
-        ("smollm2", "gemma2", 266, 1, {}),
+        pytest.param("smollm2", "gemma2", 266, 1, {}, marks=pytest.mark.long),
         ("gemma2", "mixtral", 259, 8, {"ici_tensor_parallelism": 2, "ici_data_parallelism": 2}),
     ],
 )

@@ -28,7 +28,7 @@ def undefined_at_zero(logits, targets):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", [None, Bigram])
+@pytest.mark.parametrize("model", [None, pytest.param(Bigram, marks=pytest.mark.long)])
 def test_masks_microbatches_and_a_mesh_work_as_on_whole_logits(model):
     plain_descent = {"opt_type": "sgd", "adam_weight_decay": 0, "gradient_clipping_threshold": 0}
     name = "tests.train.test_own_loss:undefined_at_zero"

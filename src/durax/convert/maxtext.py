@@ -15,6 +15,8 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from durax import storage
 from durax.checkpoint.manifest import MANIFEST
 from durax.config import Config, ModelConfig, load_config, maxtext_keys
+from durax.config.config import absolute
+from durax.convert import registry
 from durax.convert.adoption import model_settings
 from durax.convert.maxtext_layout import (
     EMBEDDING,
@@ -24,6 +26,7 @@ from durax.convert.maxtext_layout import (
     conversion,
     split_layers,
 )
+from durax.data import hub
 from durax.errors import InputError
 from durax.model import Params
 from durax.parallel import hosts
@@ -106,6 +109,9 @@ class OrbaxStore:
 
 def find_store(location: str) -> OrbaxStore | None:
     """MaxText's checkpoint at checkpoints/N/items or checkpoints/N, or the newest of its run."""
+    if location.startswith(hub.SCHEME) or registry.is_address(location):
+        return None
+    location = absolute(location)
     names = storage.names(location)
     if MANIFEST in names:
         return None

@@ -67,7 +67,7 @@ def _open(config: Config) -> tuple[Config, Weights]:
     """The weights, and their config without the changes."""
     path = config.checkpoint.load_parameters_path
     undone = {key: default_settings()[key] for key in _changing_keys(config)}
-    if store := find_store(absolute(path)):
+    if store := find_store(path):
         # The keys describe MaxText's checkpoint, but for what its arrays show.
         depth, has_experts = depth_and_experts(store)
         undone = {k: s for k, s in undone.items() if not (has_experts and k in EXPERT_KEYS)}

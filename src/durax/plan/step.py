@@ -56,6 +56,7 @@ class Plan:
     idle_share: float  # of a pipeline
     traffic: list[Traffic]
     warnings: list[str]
+    teacher_bytes: int = 0  # part of argument_bytes
     steps: int | None = None
     total_seconds: float | None = None  # of the steps that are left
     phase: str = ""
@@ -137,6 +138,7 @@ def plan_of_step(step: TrainStep, hardware: Hardware) -> Plan:
         idle_share=idle,
         traffic=traffic,
         warnings=list(link_warnings(compute, traffic)) if compute else [],
+        teacher_bytes=step.teacher.shard_bytes if step.teacher else 0,
     )
 
 

@@ -91,7 +91,8 @@ def _step_lines(plan: Plan) -> Iterator[str]:
         "Mesh": mesh or "one chip",
         "Execution": f"attention={plan.attention} remat_policy={plan.remat_policy}",
         "Memory a chip": f"{_size(plan.total_bytes)} of {_size(plan.capacity_bytes)}",
-        "  state and batch": _size(plan.argument_bytes),
+        "  state and batch": _size(plan.argument_bytes - plan.teacher_bytes),
+        **({"  teacher": _size(plan.teacher_bytes)} if plan.teacher_bytes else {}),
         "  temporary": _size(plan.temp_bytes),
         "Tokens a step": f"{plan.tokens_per_step:,}",
     }

@@ -21,8 +21,10 @@ from durax.report.plot import (
     time_axis,
 )
 from durax.report.series import (
+    DISTILL_LOSS,
     EVAL_LOSS,
     GRAD_NORM,
+    LM_LOSS,
     LOSS,
     MFU,
     RATE,
@@ -51,6 +53,9 @@ _FEWEST_STEPS_A_SHARE = 5
 
 def run_curves(history: History) -> list[Plot]:
     plots = [_curve(history, "Loss", train=LOSS, eval=EVAL_LOSS)]
+    if DISTILL_LOSS in history.series:  # the training loss is a mix of these two
+        plots.append(_curve(history, "Cross-entropy", train=LM_LOSS, eval=EVAL_LOSS))
+        plots.append(_curve(history, "Divergence from the teacher", train=DISTILL_LOSS))
     plots += [_curve(history, _TITLES[n], train=n) for n in (RATE, THROUGHPUT, GRAD_NORM, MFU)]
     plots += [_curve(history, name, eval=name) for name in _other_scores(history.series)]
     return [plot for plot in (*plots, _source_losses(history), _source_shares(history)) if plot]

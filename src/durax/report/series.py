@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 LOSS, EVAL_LOSS = "learning/loss", "eval/avg_loss"
+LM_LOSS, DISTILL_LOSS = "learning/lm_loss", "learning/distill_loss"
 RATE, GRAD_NORM = "learning/current_learning_rate", "learning/raw_grad_norm"
 TOKENS, TARGETS = "data/tokens", "learning/total_weights"  # so far, and of one step
 THROUGHPUT, MFU = "perf/per_device_tokens_per_sec", "perf/mfu"
@@ -20,6 +21,7 @@ SOURCE_TOKENS = re.compile(r"data/(.+)/tokens")
 SOURCE_LOSS = re.compile(r"learning/(.+)/loss")
 LAYER_METRIC = re.compile(r"(layers/[^/]+)/([0-9]+)")
 _WANTED = {LOSS, RATE, GRAD_NORM, TOKENS, TARGETS, THROUGHPUT, TFLOPS, MFU, EVAL_SECONDS}
+_WANTED |= {LM_LOSS, DISTILL_LOSS}
 
 
 class Bins(NamedTuple):

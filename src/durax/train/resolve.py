@@ -102,7 +102,7 @@ def open_start(config: Config) -> "Source":
     if not is_durax_checkpoint(state_path):
         from durax.convert.maxtext import MaxTextCheckpoint, find_store
 
-        if store := find_store(absolute(state_path)):
+        if store := find_store(state_path):
             return MaxTextCheckpoint(store, config)
     checkpoint = open_checkpoint(state_path)
     if {"average", "resize"}.intersection(checkpoint.info.reasons):

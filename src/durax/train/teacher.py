@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import math
+import shlex
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -12,9 +13,11 @@ from jax.sharding import Mesh
 
 from durax.checkpoint.snapshot import describe, take_snapshot
 from durax.config import Config, ModelConfig
+from durax.config.config import absolute
 from durax.config.files import default_config
 from durax.config.validation import mesh_conflicts
 from durax.convert.architecture import differences
+from durax.convert.maxtext import find_store
 from durax.convert.selection import MODEL_PLUGINS
 from durax.convert.sources import Weights, is_users_model, open_weights
 from durax.convert.vocabulary import have_same_ids
@@ -44,8 +47,7 @@ class Teacher:
     ) -> None:
         self._path = config.distillation.teacher_path
         with self._blamed():
-            # use_ema_weights is about load_parameters_path.
-            self._weights = open_weights(self._path, config.replace(use_ema_weights=False))
+            self._weights = _open(config)
             length = {"max_target_length": config.execution.max_target_length}
             own = self._weights.adopt(default_config().updated(length, "this run"))
             _check_tokenizer(config, own)
@@ -66,12 +68,18 @@ class Teacher:
             raise type(error)(f"in teacher_path={self._path}: {error}") from None
 
     @property
+    def shard_bytes(self) -> int:
+        """One device's share of its weights."""
+        leaves = jax.tree.leaves(self.model.template)
+        shards = sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) for leaf in leaves)
+        return shards * self.model.execution.dtype.itemsize
+
+    @property
     def device_bytes(self) -> int:
         """What it takes on one device: its shards, and the whole of its head while that is used."""
-        leaves, config = jax.tree.leaves(self.model.template), self.model.config
-        shards = sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) for leaf in leaves)
+        config = self.model.config
         head = config.vocab_size * config.emb_dim // self.model.mesh.shape["tensor"]
-        return (shards + head) * self.model.execution.dtype.itemsize
+        return self.shard_bytes + head * self.model.execution.dtype.itemsize
 
     def load(self) -> tuple[Params, dict[str, Any]]:
         """Its weights, and a record by which a resume knows them. Every process calls this."""
@@ -98,6 +106,22 @@ def is_same_teacher(before: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
     if differences(*(ModelConfig(**defaults | each["model"]) for each in (before, now))):
         return False
     return before["dtype"] != now["dtype"] or before["digest"] == now["digest"]
+
+
+def _open(config: Config) -> Weights:
+    path, start = config.distillation.teacher_path, config.checkpoint.load_parameters_path
+    config = config.replace(use_ema_weights=False)  # which is about the run's start
+    if not find_store(path):
+        return open_weights(path, config)
+    # MaxText's checkpoint goes by the run's model keys, unless those came with other weights.
+    problem = "it doesn't record its architecture"
+    if not start or absolute(start) == absolute(path):
+        try:
+            return open_weights(path, config)
+        except InputError as error:
+            problem += f", and the run's own doesn't fit it ({error})"
+    command = f"durax resize {shlex.quote(path)} --out teacher"
+    raise InputError(f"{problem}. Copy it by `{command}` with its model's keys, and name the copy.")
 
 
 def _in_the_run(config: Config, own: Config, weights: Weights, mesh: Mesh) -> Config:

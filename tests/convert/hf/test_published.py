@@ -10,7 +10,11 @@ from durax.cli.main import run_command
 from durax.config import load_config
 from durax.convert.architecture import differences
 from durax.convert.hf.stored_tensors import stored_tensors
+from durax.convert.resize import resize
 from durax.convert.sources import open_weights
+from durax.parallel.mesh import create_mesh
+from durax.train.starting_point import find_start
+from durax.train.teacher import Teacher
 from tests.convert.hf import reference
 from tests.convert.hf.reference import torch, transformers
 from tests.helpers import TINY
@@ -51,6 +55,15 @@ def durax_says(name, tmp_path, capsys, monkeypatch):
 def test_the_preset_is_the_published_architecture(name):
     published = open_weights(f"hf://{name}", load_config()).adopt(load_config())
     assert not differences(published.model, load_config(model_name=PRESETS[name]).model)
+
+
+def test_resize_and_a_teacher_take_an_address_on_the_hub(name, tmp_path):
+    resize(load_config(load_parameters_path=f"hf://{name}", keep_layers=[0]), str(tmp_path))
+    config = load_config(load_parameters_path=tmp_path, teacher_path=f"hf://{name}")
+    student = find_start(config).config
+    teacher = Teacher(student, create_mesh(student, jax.devices()[:1])).model.config
+    assert student.model.num_layers == 1
+    assert not differences(teacher, load_config(model_name=PRESETS[name]).model)
 
 
 def test_the_loss_on_c4(theirs, durax_says, test_data, tmp_path):
