@@ -18,7 +18,7 @@ def main() -> int:
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     options = parser.parse_args()
 
-    print("| PhaseSetup | State, GB | Temporary, GB | Capacity, GB | Fits | Estimated step, s |")
+    print("| Recipe | State, GB | Temporary, GB | Capacity, GB | Fits | Estimated step, s |")
     print("|---|---|---|---|---|---|")
     all_fit = True
     for recipe in sorted((RECIPES / options.hardware).glob("*.yml")):

@@ -21,7 +21,7 @@ from durax.data.corpus import Corpus
 from durax.data.inspection import held_out
 from durax.data.inspection.held_out import Document
 from durax.data.inspection.overlap import Match, OverlapIndex, Query
-from durax.data.inspection.scan import Decoder, Findings, pair_edges, scan
+from durax.data.inspection.scan import DocumentDecoder, Findings, pair_edges, scan
 from durax.data.phases import prepare_phases
 from durax.data.sources.source import FileSource
 from durax.data.tokenizer import Tokenizer, tokenizer_of
@@ -65,7 +65,7 @@ def run(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
         corpora, tokenizer = list(by_name.values()), tokenizer_of(config)
         [rows] = prepare_phases([Phase("", config)], "eval", tokenizer, engine=engine)
         domains = [each.corpus for each in rows if each.corpus.source.name]
-        decoder = Decoder(tokenizer, corpora + domains)
+        decoder = DocumentDecoder(tokenizer, corpora + domains)
         sets = list(_held_out_sets(config, domains, tokenizer, decoder))
         if out:
             _check_out(config, out, sets, corpora)
@@ -99,7 +99,7 @@ def _scratch_folder(config: Config) -> Iterator[str]:
 
 
 def _held_out_sets(
-    config: Config, domains: list[Corpus], tokenizer: Tokenizer, decoder: Decoder
+    config: Config, domains: list[Corpus], tokenizer: Tokenizer, decoder: DocumentDecoder
 ) -> Iterator[HeldOutSet]:
     for corpus in domains:
         documents = list(held_out.read_documents(corpus, tokenizer, decoder))

@@ -74,7 +74,7 @@ class DataFile:
     hub_id: str = ""
 
 
-class Span(NamedTuple):
+class FileSpan(NamedTuple):
     """The documents of a file that start between two of its bytes."""
 
     file: DataFile

@@ -12,7 +12,7 @@ import numpy as np
 
 from durax import background, storage
 from durax.data import hub
-from durax.data.files import DataFile, Span, content_of, digest_of, refuse_if_edited
+from durax.data.files import DataFile, FileSpan, content_of, digest_of, refuse_if_edited
 from durax.data.formats import text
 from durax.data.formats.documents import Broken, DocumentReader, Ids
 from durax.data.formats.records import Correction
@@ -44,7 +44,7 @@ class Prepared(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Shard:
-    spans: tuple[Span, ...]
+    spans: tuple[FileSpan, ...]
     options: TokenizeOptions
     part_size: int
     cache_dir: str
@@ -118,9 +118,9 @@ def plan_shards(files: list[DataFile], options: TokenizeOptions, cache_dir: str)
     return shards
 
 
-def divide(files: list[DataFile]) -> Iterator[list[Span]]:
+def divide(files: list[DataFile]) -> Iterator[list[FileSpan]]:
     """The spans of each shard."""
-    small: list[Span] = []
+    small: list[FileSpan] = []
     held = 0
     for file in files:
         is_small = file.size < SMALL_FILE_BYTES and file.format != "tokens"
@@ -128,13 +128,13 @@ def divide(files: list[DataFile]) -> Iterator[list[Span]]:
             yield small
             small, held = [], 0
         if is_small:
-            small.append(Span(file, 0, file.size))
+            small.append(FileSpan(file, 0, file.size))
             held += file.size
         elif file.format in _SPLITTABLE and not file.compression and not file.encoding:
             for start in range(0, file.size, SHARD_BYTES):
-                yield [Span(file, start, min(start + SHARD_BYTES, file.size))]
+                yield [FileSpan(file, start, min(start + SHARD_BYTES, file.size))]
         else:
-            yield [Span(file, 0, file.size)]
+            yield [FileSpan(file, 0, file.size)]
     if small:
         yield small
 

@@ -11,7 +11,7 @@ from durax.config import Config
 from durax.config.division import rows_per_step
 from durax.config.phases import read_phases
 from durax.data import hub
-from durax.data.files import DataFile, Span
+from durax.data.files import DataFile, FileSpan
 from durax.data.formats import text
 from durax.data.formats.documents import DocumentReader, Ids
 from durax.data.formats.streams import ignore_progress
@@ -107,7 +107,7 @@ def _sample(
     return [passage for _, passage in sorted(kept)]
 
 
-def _shards(files: list[DataFile]) -> Iterator[list[Span]]:
+def _shards(files: list[DataFile]) -> Iterator[list[FileSpan]]:
     """A file on the Hub stays whole, since any part of it costs the whole download."""
     for spans in divide(files):
         if not spans[0].file.hub_id:
@@ -116,7 +116,9 @@ def _shards(files: list[DataFile]) -> Iterator[list[Span]]:
             yield [span._replace(stop=span.file.size) for span in spans]
 
 
-def _passages(spans: list[Span], options: TokenizeOptions, tokenizer: Tokenizer) -> Iterator[bytes]:
+def _passages(
+    spans: list[FileSpan], options: TokenizeOptions, tokenizer: Tokenizer
+) -> Iterator[bytes]:
     reader = DocumentReader(tokenizer, options)
     for span in spans:
         with hub.holding([span.file.location]):

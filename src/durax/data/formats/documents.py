@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from durax.data.files import DataFile, Span
+from durax.data.files import DataFile, FileSpan
 from durax.data.formats import json_records, records, spreadsheets, tables, text
 from durax.data.formats.chat import Chat, NoChatTemplate
 from durax.data.formats.records import BadRecord, Conversation, Correction, MissingColumn, Records
@@ -57,7 +57,7 @@ class DocumentReader:
         self._options, self._piece_characters = options, tokenizer.piece_characters
         self._chat = Chat(tokenizer, options)
 
-    def read(self, span: Span, advance: Advance) -> Iterator[Content]:
+    def read(self, span: FileSpan, advance: Advance) -> Iterator[Content]:
         """The documents in order. A text that is null or empty gives one empty piece."""
         file = span.file
         if file.format == "text":
@@ -126,7 +126,7 @@ class _UnexpectedIds(Exception):
     pass
 
 
-def read_records(span: Span, options: TokenizeOptions, advance: Advance) -> tuple[str, Records]:
+def read_records(span: FileSpan, options: TokenizeOptions, advance: Advance) -> tuple[str, Records]:
     """What the file's places are called, and its records."""
     file, columns = span.file, _columns(span.file, options)
     if file.block:
@@ -148,7 +148,7 @@ def read_records(span: Span, options: TokenizeOptions, advance: Advance) -> tupl
 
 def starts_with_columns(file: DataFile, options: TokenizeOptions, columns: tuple[str, ...]) -> bool:
     """Whether the file's first record has them. Faults are left to the real reading."""
-    whole = Span(dataclasses.replace(file, columns=columns), 0, file.size)
+    whole = FileSpan(dataclasses.replace(file, columns=columns), 0, file.size)
     with contextlib.suppress(InputError):
         for _, record in read_records(whole, options, ignore_progress)[1]:
             if isinstance(record, Mapping):
@@ -160,7 +160,7 @@ def _columns(file: DataFile, options: TokenizeOptions) -> tuple[str, ...]:
     return options.columns if file.columns is None else file.columns
 
 
-def _exact_place(span: Span, unit: str, number: int) -> str:
+def _exact_place(span: FileSpan, unit: str, number: int) -> str:
     if unit == "line" and span.start:
         number += json_records.lines_before(span)
     return f"{unit} {number}"

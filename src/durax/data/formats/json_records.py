@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from durax.data.files import DataFile, Span
+from durax.data.files import DataFile, FileSpan
 from durax.data.formats.records import BadRecord, Bare, Records
 from durax.data.formats.streams import (
     Advance,
@@ -31,7 +31,7 @@ def is_one_value(file: DataFile) -> bool:
     return bool(re.match(rb"\s*(\[|\{[ \t]*[\r\n])", head))
 
 
-def read_lines(span: Span, advance: Advance) -> Records:
+def read_lines(span: FileSpan, advance: Advance) -> Records:
     """Lines are numbered from the span's start."""
     # Reading starts a byte early, and the line that holds that byte belongs to the span before.
     file, position, line = span.file, max(span.start - 1, 0), 1
@@ -47,7 +47,7 @@ def read_lines(span: Span, advance: Advance) -> Records:
         raise bad_input(file, f"line {line + lines_before(span)}", error) from None
 
 
-def lines_before(span: Span) -> int:
+def lines_before(span: FileSpan) -> int:
     stop = max(span.start - 1, 0)
     with open_file(span.file) as stream:
         sizes = (min(_COUNTING_BYTES, stop - start) for start in range(0, stop, _COUNTING_BYTES))

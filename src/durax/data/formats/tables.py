@@ -8,7 +8,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from durax.data.files import Span
+from durax.data.files import FileSpan
 from durax.data.formats import records
 from durax.data.formats.records import BadRecord, MissingColumn, Records
 from durax.data.formats.streams import Advance, bad_input, is_storage_fault, local_copy, open_file
@@ -40,7 +40,7 @@ message_type { name: "Integers"
 _Batches = Iterator[tuple[int, Any]]
 
 
-def read_parquet(span: Span, columns: tuple[str, ...], advance: Advance) -> Records:
+def read_parquet(span: FileSpan, columns: tuple[str, ...], advance: Advance) -> Records:
     def batches(stream: IO[bytes]) -> _Batches:
         import pyarrow.parquet
 
@@ -65,7 +65,7 @@ def read_parquet(span: Span, columns: tuple[str, ...], advance: Advance) -> Reco
     return _rows(span, "Parquet", batches)
 
 
-def read_arrow(span: Span, columns: tuple[str, ...], advance: Advance) -> Records:
+def read_arrow(span: FileSpan, columns: tuple[str, ...], advance: Advance) -> Records:
     """`save_to_disk` writes Arrow's stream form, and pandas and Polars its file form."""
 
     def batches(stream: IO[bytes]) -> _Batches:
@@ -89,7 +89,7 @@ def read_arrow(span: Span, columns: tuple[str, ...], advance: Advance) -> Record
     return _rows(span, "Arrow", batches)
 
 
-def read_array_record(span: Span, advance: Advance) -> Records:
+def read_array_record(span: FileSpan, advance: Advance) -> Records:
     from array_record.python.array_record_module import ArrayRecordReader
 
     number = 1
@@ -108,7 +108,7 @@ def read_array_record(span: Span, advance: Advance) -> Records:
             raise bad_input(span.file, f"record {number}", problem) from None
 
 
-def _rows(span: Span, kind: str, batches: Callable[[IO[bytes]], _Batches]) -> Records:
+def _rows(span: FileSpan, kind: str, batches: Callable[[IO[bytes]], _Batches]) -> Records:
     import pyarrow
 
     row = 0

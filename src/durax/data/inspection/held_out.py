@@ -8,14 +8,14 @@ import numpy as np
 
 from durax.data import hub, hub_files
 from durax.data.corpus import Corpus
-from durax.data.files import DataFile, Span
+from durax.data.files import DataFile, FileSpan
 from durax.data.formats import records, text
 from durax.data.formats.documents import DocumentReader, Ids
 from durax.data.formats.streams import ignore_progress
 from durax.data.formats.token_files import open_token_file
 from durax.data.formats.token_layouts import megatron_files
 from durax.data.inspection.overlap import Query
-from durax.data.inspection.scan import Decoder, new_digest, short_digest
+from durax.data.inspection.scan import DocumentDecoder, new_digest, short_digest
 from durax.data.options import TokenizeOptions
 from durax.data.tokenizer import Tokenizer
 
@@ -29,7 +29,9 @@ class Document(NamedTuple):
     content: Content
 
 
-def read_documents(corpus: Corpus, tokenizer: Tokenizer, decoder: Decoder) -> Iterator[Document]:
+def read_documents(
+    corpus: Corpus, tokenizer: Tokenizer, decoder: DocumentDecoder
+) -> Iterator[Document]:
     """Their text goes through the tokenizer and back, as that of the training data has."""
     files, options = corpus.source.select().files, corpus.options
     if groups := hub_files.in_groups(files, options, corpus.cache_dir):
@@ -44,7 +46,7 @@ def read_documents(corpus: Corpus, tokenizer: Tokenizer, decoder: Decoder) -> It
                     yield Document(file.location, query, content)
 
 
-def _as_query(document: Ids, tokenizer: Tokenizer, decoder: Decoder) -> Query | None:
+def _as_query(document: Ids, tokenizer: Tokenizer, decoder: DocumentDecoder) -> Query | None:
     """None for a document that an evaluation skips."""
     ids = document.unmasked[decoder.is_content(document.unmasked)].astype(np.int32)
     if not len(ids) or len(document.ids) < 2:
@@ -88,7 +90,7 @@ def _read(
 ) -> Iterator[tuple[Ids, Content]]:
     column, pieces = (options.columns or records.TEXT)[0], list[text.Piece]()
     blank = dict.fromkeys(options.columns, "")
-    for content in reader.read(Span(file, 0, file.size), ignore_progress):
+    for content in reader.read(FileSpan(file, 0, file.size), ignore_progress):
         if isinstance(content, Ids) and content.conversation:
             yield content, _as_record(content.conversation, options.columns)
         elif isinstance(content, Ids):

@@ -32,7 +32,7 @@ _BETWEEN_TURNS = re.compile(r"(?m)^[<|]*(system|user|assistant|model|tool)[|>]*$
 new_digest = functools.partial(hashlib.blake2b, digest_size=DIGEST_BYTES)
 
 
-class Decoder:
+class DocumentDecoder:
     """Gives a document the same ids and text in whatever format it came."""
 
     def __init__(self, tokenizer: Tokenizer, corpora: Sequence[Corpus]) -> None:
@@ -62,7 +62,11 @@ class Findings(NamedTuple):
 
 
 def scan(
-    corpora: Sequence[Corpus], decoder: Decoder, index: OverlapIndex, engine: Engine, scratch: str
+    corpora: Sequence[Corpus],
+    decoder: DocumentDecoder,
+    index: OverlapIndex,
+    engine: Engine,
+    scratch: str,
 ) -> Findings:
     lengths = [collections.Counter[int]() for _ in corpora]
     files, places, edges = [], np.full(index.size, -1), pair_edges(corpora)
@@ -89,7 +93,7 @@ def pair_edges(corpora: Sequence[Corpus]) -> np.ndarray:
 
 class _Shared(NamedTuple):
     corpora: Sequence[Corpus]
-    decoder: Decoder
+    decoder: DocumentDecoder
     overlaps: OverlapIndex
     scratch: str
 
