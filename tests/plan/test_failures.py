@@ -55,3 +55,11 @@ def test_a_plan_shows_it_for_its_own_chips_and_for_more(tmp_path, durax_says):
     ]  # more would be done within an hour
     text = durax_says("plan", *arguments, "plan_mfu=0.001", "checkpoint_period=0")
     assert "16,384  3 h 3 min" in text and "This is arithmetic" in text
+    assert "assumed to block" not in text
+
+
+def test_a_tiny_run_loses_time_only_to_saves_on_its_way_and_is_told_so(tmp_path, durax_says):
+    unsaved = durax.load_config(checkpoint_period_seconds=0)
+    assert estimate_goodput(unsaved, 1, 10**6, 1e-8, 20).goodput > 0.999
+    text = durax_says("plan", *tiny_arguments(tmp_path, checkpoint_period=2))
+    assert " 0.0% " in text and "Raise checkpoint_period" in text

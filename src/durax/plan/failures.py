@@ -35,16 +35,18 @@ def estimate_goodput(
     between_failures = 3600 * config.launch.plan_chip_mtbf_hours / chips
     blocking = _SECONDS_TO_BEGIN_A_SAVE + checkpoint_bytes / (chips * _COPIED_A_SECOND)
     writing = checkpoint_bytes / min(chips * _WRITTEN_A_SECOND, _MOST_WRITTEN_A_SECOND)
+    seconds = 3600 * chip_hours / chips
     if not config.checkpoint.async_checkpointing:
         blocking, writing = blocking + writing, 0.0
 
     def goodput(period: float) -> float:
-        cycle = max(period, writing) + blocking  # a save waits for the one before
+        # A save waits for the one before. A run that is over by then never waits for one.
+        cycle = max(period, writing) + blocking if period < seconds else period
         setback = config.launch.plan_restart_seconds + writing
         share_kept = math.exp(-(cycle + setback) / between_failures)
         return period * share_kept / (between_failures * -math.expm1(-cycle / between_failures))
 
-    period = _save_period(config, steps, step_seconds=3600 * chip_hours / chips / steps)
+    period = _save_period(config, steps, seconds)
     ideal = max(math.sqrt(2 * blocking * between_failures) - blocking, writing, blocking)
     best = max(ideal, period, key=goodput)
     return GoodputEstimate(
@@ -52,14 +54,14 @@ def estimate_goodput(
     )
 
 
-def _save_period(config: Config, steps: int, step_seconds: float) -> float:
+def _save_period(config: Config, steps: int, seconds: float) -> float:
     """A run that saves nothing on its way has its whole length at stake."""
-    settings = config.checkpoint
+    settings, step_seconds = config.checkpoint, seconds / steps
     timer = settings.checkpoint_period_seconds
     periods = [AUTOSAVE_SECONDS if timer == "auto" else timer]
     periods.append(settings.checkpoint_backup_period_seconds)
     for period in settings.checkpoint_period, settings.checkpoint_backup_period:
         periods.append(period * step_seconds if period < steps else 0)
     if not (settings.enable_checkpointing and any(periods)):
-        return steps * step_seconds
+        return seconds
     return max(step_seconds, min(filter(None, periods)))

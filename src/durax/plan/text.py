@@ -49,10 +49,19 @@ def _goodput_table(campaign: CampaignPlan) -> list[str]:
         )
         for each in campaign.goodput
     ]
+    if not rows:
+        return []
+    lines = ["", *table([header, *rows])]
+    own = campaign.goodput[0]
+    if own.goodput < 0.5 and own.period_seconds < own.blocking_seconds:
+        lines.append(
+            f"A save is assumed to block for {duration(own.blocking_seconds)}, which is longer "
+            "than these chips would train between two. Raise checkpoint_period, or unset it."
+        )
     remark = (
         "This is arithmetic on plan_chip_mtbf_hours and plan_restart_seconds, not a measurement."
     )
-    return ["", *table([header, *rows]), remark] if rows else []
+    return [*lines, remark]
 
 
 def _phase_table(campaign: CampaignPlan) -> list[str]:
