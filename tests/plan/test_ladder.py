@@ -119,7 +119,9 @@ def spent(config):
 
 
 def test_a_ladder_finds_the_best_run_of_the_law_that_its_runs_follow(ladder, tmp_path):
-    (tmp_path / "run.yml").write_text("{steps: 5, adam_b2: 0.99, max_target_length: 1024}")
+    (tmp_path / "run.yml").write_text(
+        "{steps: 5, adam_b2: 0.99, max_target_length: 1024, eval_steps: 10}"
+    )
     found = ladder("prompt=a: $b", file=[str(tmp_path / "run.yml")])
     assert found["runs"] == [config.run_dir for config in ladder.trained] and found["notes"] == []
     assert list(map(spent, ladder.trained)) == pytest.approx(np.repeat([1e18, 3e18, 1e19], 5), 0.01)
@@ -139,6 +141,7 @@ def test_a_ladder_finds_the_best_run_of_the_law_that_its_runs_follow(ladder, tmp
         assert loss > forecast["loss"]
     assert (config.adam_b2, config.prompt, config.run_name) == (0.99, "a: $b", "default-flops-1e21")
     assert (config.global_batch_size, config.learning_rate) == (1024, forecast["learning_rate"])
+    assert {each.eval_batch_size for each in (config, *ladder.trained)} == {8}
     assert config.forecast == tuple(
         forecast[key] for key in "loss low high parameters tokens".split()
     )

@@ -67,6 +67,19 @@ def test_scores_that_measure_different_things_are_ranked_apart(tmp_path, key, on
     assert f"The score depends on {key}, so runs that differ there are ranked apart." in page.texts
 
 
+def test_runs_that_sampled_other_held_out_rows_are_ranked_apart(tmp_path):
+    def ranks(*sizes):
+        stories = [scored(tmp_path / name, 3 - n, eval_steps=2) for n, name in enumerate("abc")]
+        for story, size in zip(stories, sizes, strict=True):
+            story.lines[-1]["eval/total_weights"] = size
+        return [
+            (r["label"], r["rank"], *r["scored_with"].values()) for r in report(*stories)["runs"]
+        ]
+
+    assert ranks(64, 64, 64) == [("c", 1), ("b", 2), ("a", 3)]
+    assert ranks(64, 64, 128) == [("b", 1, 64), ("a", 2, 64), ("c", 1, 128)]
+
+
 def test_bits_per_byte_rank_tokenizers_together(tmp_path):
     stories = []
     for name, bits in ("a", 2), ("b", 1):

@@ -8,6 +8,7 @@ from durax.cli import sweep
 from durax.cli.main import run_command
 from durax.config import load_config_from_arguments
 from tests.helpers import losses, read_lines, start_durax, tiny_arguments
+from tests.report.story import Story
 from tests.trainers import tiny_trainer
 
 
@@ -150,3 +151,18 @@ def test_tied_keys_take_their_values_together(tmp_path, capsys):
         for pair in [("1e5", "1e-2"), ("1e6", "1e-2"), ("1e7", "3e-3")]
         for b1 in ("0.8", "0.9")
     ]
+
+
+def test_runs_with_different_batches_score_the_same_rows_also_as_the_grid_grows(
+    tmp_path, durax_says
+):
+    def rows(*settings):
+        printed = durax_says("sweep", f"base_output_directory={tmp_path}", *settings, "--dry-run")
+        runs = [load_config_from_arguments(line.split()[2:]) for line in printed.splitlines()]
+        return [config.eval_batch_size for config in runs]
+
+    assert rows("global_batch_size=8,16") == rows("eval_steps=2", "adam_b1=.8,.9") == [None, None]
+    assert rows("global_batch_size=8,16", "eval_steps=2") == [16, 16]
+    assert rows("global_batch_size=8,16", "eval_steps=2", "eval_batch_size=4") == [4, 4]
+    Story(tmp_path / "default-global_batch_size-8", settings={"eval_batch_size": 16}).write()
+    assert rows("global_batch_size=8,16,32", "eval_steps=2") == [16, 16, 16]

@@ -131,6 +131,8 @@ def _settings(config: Config, rung: ladder.Rung, name: str) -> dict[str, Any]:
     settings = {"run_name": f"{config.run_name}-{name}", **rung.settings()}
     if config.tokens_per_parameter:
         settings["tokens_per_parameter"] = None
+    if rung.batch and config.eval_steps != -1:  # it counts batches, and all score the same rows
+        settings["eval_batch_size"] = config.eval_batch_size or round(config.per_device_batch_size)
     if not config.origins["vocab_size"].is_preset:  # the job must not find another vocabulary
         settings["vocab_size"] = config.vocab_size
     return settings

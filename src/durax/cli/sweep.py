@@ -16,11 +16,12 @@ from typing import Any, NamedTuple
 
 from durax.cli import launch, report
 from durax.config import Config, default_values, load_config_from_arguments
+from durax.config.division import rows_per_step
 from durax.config.maxtext_keys import ALIASES
 from durax.config.settings import CONFIG_VERSION
 from durax.errors import DuraxError, InputError, Preempted
 from durax.report import formatting
-from durax.report.history import History
+from durax.report.history import History, read_settings
 from durax.train.config_diff import changed_settings
 from durax.train.resolve import resolve, with_vocabulary
 
@@ -128,7 +129,21 @@ def _grid(settings: list[str], ties: list[str]) -> tuple[str, list[SweepRun]]:
         own = list(itertools.chain(*combination))
         arguments = [*fixed, *own, f"run_name={base_name}-{_suffix(own)}"]
         runs.append(SweepRun(arguments, load_config_from_arguments(arguments)))
-    return base_name, runs
+    return base_name, _scoring_the_same_rows(runs)
+
+
+def _scoring_the_same_rows(runs: list[SweepRun]) -> list[SweepRun]:
+    """`eval_steps` counts batches, so runs with different batches would score different rows."""
+    sampling = [each.config for each in runs if each.config.eval_steps != -1]
+    batches = {rows_per_step(config, 1) for config in sampling if not config.eval_batch_size}
+    if len(batches) < 2:
+        return runs
+    # A grid that grows keeps the rows of the runs that it has begun.
+    begun = (read_settings(config.run_dir).get("eval_batch_size") for config in sampling)
+    setting = f"eval_batch_size={next(filter(None, begun), max(batches))}"
+    logger.info("Every run gets %s, so that all score the same held-out rows.", setting)
+    arguments = ([*each.arguments, setting] for each in runs)
+    return [SweepRun(own, load_config_from_arguments(own)) for own in arguments]
 
 
 def _axes(varied: Mapping[str, list[str]], ties: list[str]) -> list[list[tuple[str, ...]]]:

@@ -49,8 +49,7 @@ def rung(config: Config, budget: float, size: int) -> Rung | None:
 
 
 def _batch(config: Config, tokens: float) -> dict[str, int]:
-    # eval_steps counts batches, and every run has to score the same rows.
-    if any(map(config.is_chosen, BATCH_KEYS)) or config.eval_steps != -1:
+    if any(map(config.is_chosen, BATCH_KEYS)):
         return {}
     # From 1e10 to 1e12 tokens this is near the published Step Law, 0.58 * tokens^0.571. At 1e6
     # that law's batch is three times as large, and so few steps gave a clearly worse loss.

@@ -11,7 +11,7 @@ from typing import Any
 from durax.errors import InputError
 from durax.logging.json_lines import plain
 from durax.report.history import History, NoRun, read_settings
-from durax.report.series import EVAL_LOSS, LOSS
+from durax.report.series import EVAL_LOSS, EVAL_TARGETS, LOSS
 from durax.train.config_diff import keys_that_void_scores
 
 logger = logging.getLogger(__name__)
@@ -27,6 +27,7 @@ _COURSE_KEYS = """
     forecast eval_batch_size
 """.split()
 _TOKENIZER_KEYS = ("tokenizer_path", "add_bos", "add_eos")
+_PER_TOKEN = ("loss", "perplexity")
 
 
 @dataclasses.dataclass
@@ -112,9 +113,24 @@ def compare(run_dirs: Sequence[str]) -> Comparison:
         best = choose_best(scores.finite().values, default=math.nan)
         scored_with = {key: own.get(key) for key in keys}
         runs.append(ComparedRun(label, history, scores.last(), best, scored_with))
+    if metric.startswith("eval/") and metric.endswith(_PER_TOKEN):
+        _tell_samples_apart(runs)
     for run in runs:
         run.trunk = next((other for other in runs if _is_trunk(other.history, run.history)), None)
     return Comparison(_ranked(runs, mode), metric, mode)
+
+
+def _tell_samples_apart(runs: Sequence[ComparedRun]) -> None:
+    """`eval_steps` counts batches, so runs with different batches may have scored other rows."""
+    samples = {
+        (repr(run.scored_with), repr(run.history.metric(EVAL_TARGETS).last()))
+        for run in runs
+        if math.isfinite(run.last) and run.history.settings.get("eval_steps", -1) != -1
+    }
+    if len(samples) > len({settings for settings, _ in samples}):
+        for run in runs:
+            targets = run.history.metric(EVAL_TARGETS).last()
+            run.scored_with[EVAL_TARGETS] = int(targets) if math.isfinite(targets) else None
 
 
 def _is_trunk(trunk: History, branch: History) -> bool:
@@ -147,7 +163,7 @@ def _ranked(runs: Sequence[ComparedRun], mode: str) -> list[ComparedRun]:
 
 def _keys_that_define(metric: str) -> list[str]:
     keys = [*keys_that_void_scores(metric), *_HELD_OUT_KEYS]
-    if metric.endswith(("loss", "perplexity")):
+    if metric.endswith(_PER_TOKEN):
         return [key for key in keys if key != "eval_fewshot"]
     # Bits per byte and accuracies are not per token, and exist to compare tokenizers by.
     return [key for key in keys if key not in _TOKENIZER_KEYS]

@@ -14,6 +14,7 @@ LOSS, EVAL_LOSS = "learning/loss", "eval/avg_loss"
 LM_LOSS, DISTILL_LOSS = "learning/lm_loss", "learning/distill_loss"
 RATE, GRAD_NORM = "learning/current_learning_rate", "learning/raw_grad_norm"
 TOKENS, TARGETS = "data/tokens", "learning/total_weights"  # so far, and of one step
+EVAL_TARGETS = "eval/total_weights"
 THROUGHPUT, MFU = "perf/per_device_tokens_per_sec", "perf/mfu"
 TFLOPS, EVAL_SECONDS = "perf/per_device_tflops_per_sec", "perf/eval_time_seconds"
 EXPERT_LOAD = "layers/expert_load"
