@@ -39,7 +39,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get("Content-Length") or 0))
         request = Request(time.monotonic(), self.command, self.path, len(body), self.headers)
         self.server.requests.append(request)
-        fault = self.server.fault(request)
+        fault = self.server.fault(request) or None
         if fault in _ERRORS:
             status, code = _ERRORS[fault]
             # Like S3's own errors, this repeats a part of the credentials.

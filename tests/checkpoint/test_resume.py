@@ -1,6 +1,7 @@
 """Whole runs that stop, one way or another, and go on."""
 
 import errno
+import itertools
 import json
 import shutil
 import signal
@@ -14,17 +15,17 @@ import pytest
 import tokenizers
 
 import durax
+from durax import storage
 from durax.checkpoint import store
 from durax.errors import ConfigError, DuraxError, InputError, RetryableError
 from durax.eval.evaluator import Evaluator
 from durax.logging.json_lines import read_json_lines
+from durax.storage.s3 import S3
 from durax.train.step import TrainStep
-from tests import gcs
 from tests.checkpoint.support import flip_bit, largest_file
 from tests.helpers import losses, read_lines, tiny_config
 from tests.trainers import AtStep, assert_same, saved_steps, tiny_trainer
 
-gcs_bucket = gcs.gcs_bucket
 STEPS = 12
 
 
@@ -257,10 +258,17 @@ def test_a_full_disk_ends_the_fit_within_a_few_steps(straight, tmp_path, monkeyp
     assert_ends_like(straight, tmp_path)
 
 
-def test_a_whole_run_on_gs(straight, gcs_bucket):
-    train(gcs_bucket, fit=5)
-    assert_same(train(gcs_bucket), straight[1])
-    lines = read_json_lines(f"{gcs_bucket}/default/metrics.jsonl")
+@pytest.mark.slow
+def test_a_run_goes_on_wherever_its_folder_is_copied(
+    straight, gcs_bucket, s3_bucket, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(S3, "log_part_bytes", 1000)  # so that logs in parts are copied too
+    places = tmp_path / "before", f"{s3_bucket}/a", gcs_bucket, f"{s3_bucket}/b", tmp_path / "after"
+    for here, there in itertools.pairwise(places):
+        train(here, fit=2)
+        storage.copy(here, there)
+    assert_same(train(tmp_path / "after"), straight[1])
+    lines = read_json_lines(f"{tmp_path}/after/default/metrics.jsonl")
     assert {line["step"]: line["learning/loss"] for line in lines} == losses(straight[0])
-    recorded = read_json_lines(f"{gcs_bucket}/default/events.jsonl")
-    assert [e["step"] for e in recorded if e["event_type"] == "commit"] == [4, 5, 8, 12]
+    recorded = read_json_lines(f"{tmp_path}/after/default/events.jsonl")
+    assert [e["step"] for e in recorded if e["event_type"] == "commit"] == [2, 4, 6, 8, 12]

@@ -1,6 +1,7 @@
 import errno
 import itertools
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -10,8 +11,10 @@ import time
 import pytest
 
 from durax import background, storage
+from durax.doctor.output import deleted_checkpoints
 from durax.errors import InputError, RetryableError
 from durax.storage import disk, objects
+from tests import gcs
 from tests.buckets import objects_in, server_of, upload
 
 
@@ -196,10 +199,31 @@ def test_an_object_reads_like_a_file(bucket):
 
 def test_a_mistyped_bucket_is_named_and_not_created(bucket):
     for _ in range(2):
-        with pytest.raises(InputError, match=f"can't write in {bucket}-typo/run"):
+        with pytest.raises(InputError, match=f"(can't write in|no bucket) {bucket}-typo"):
             storage.make_folder(f"{bucket}-typo/run")
-    with pytest.raises(InputError, match=f"can't list {bucket}-typo/data"):
+    with pytest.raises(InputError, match=f"(can't list|no bucket) {bucket}-typo"):
         storage.glob(f"{bucket}-typo/data")
+
+
+def test_a_zonal_bucket_is_refused(gcs_bucket):
+    gcs.emulator().storage.get_bucket(gcs_bucket.removeprefix("gs://"))["locationType"] = "zone"
+    with pytest.raises(InputError, match=r"zonal bucket.*Use a regional bucket"):
+        storage.make_folder(f"{gcs_bucket}/run")
+
+
+@pytest.mark.parametrize(
+    ("settings", "advice"),
+    [
+        ({}, ""),
+        ({"softDeletePolicy": {"retentionDurationSeconds": "604800"}}, "7 days.*-soft-delete"),
+        ({"versioning": {"enabled": True}}, "--no-versioning"),
+    ],
+)
+def test_doctor_names_soft_delete_and_versioning(gcs_bucket, settings, advice):
+    stored = gcs.emulator().storage.get_bucket(gcs_bucket.removeprefix("gs://"))
+    stored.update({"softDeletePolicy": {"retentionDurationSeconds": "0"}} | settings)
+    [check] = deleted_checkpoints(f"{gcs_bucket}/runs")
+    assert check.ok == (not advice) and re.search(advice, check.detail)
 
 
 def test_an_outage_at_start_up_is_worth_a_restart(bucket):

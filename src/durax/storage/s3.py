@@ -55,7 +55,7 @@ class S3(ObjectStore):
 
     def get(self, location: str, start: int | None = None, stop: int | None = None) -> bytes:
         part = {"Range": f"bytes={start}-{stop - 1}"} if stop else {}
-        with _translating_errors():
+        with _translating_errors(split(location)[0]):
             return _request("get_object", location, **part)["Body"].read()
 
     def list_page(self, prefix: str, recursive: bool, token: str | None, most: int | None) -> Page:
@@ -182,12 +182,12 @@ def _request(operation: str, location: str, **options: Any) -> Any:
     bucket, name = split(location)
     if name:
         options["Key"] = name
-    with _translating_errors():
+    with _translating_errors(bucket):
         return getattr(_client(os.getpid()), operation)(Bucket=bucket, **options)
 
 
 @contextlib.contextmanager
-def _translating_errors() -> Iterator[None]:
+def _translating_errors(bucket: str) -> Iterator[None]:
     """Into OSErrors, without botocore's own words where they would show the endpoint."""
     from botocore import exceptions
     from urllib3.exceptions import HTTPError
@@ -197,11 +197,13 @@ def _translating_errors() -> Iterator[None]:
     except exceptions.ClientError as error:
         status = error.response["ResponseMetadata"].get("HTTPStatusCode", 0)
         code = error.response["Error"].get("Code", "")
+        if code == "NoSuchBucket":
+            raise InputError(f"there is no bucket s3://{bucket}.") from FileNotFoundError()
         if status in _LASTING_ERRORS and code not in _TRANSIENT_CODES:
             raise OSError(_LASTING_ERRORS[status], f"S3 answers {code}") from None
         raise ConnectionError(f"{status} {code}") from None
     except exceptions.ParamValidationError:
-        raise OSError(errno.EINVAL, "no bucket can have this name") from None
+        raise InputError(f"there is no bucket s3://{bucket}.") from FileNotFoundError()
     except (exceptions.BotoCoreError, HTTPError) as error:
         raise ConnectionError(f"{type(error).__name__} from S3's endpoint") from None
 
@@ -258,7 +260,7 @@ def _address(bucket: str) -> dict[str, str]:
     """Where botocore ends up, after profiles, addressing styles and a redirect to the region."""
     client, sent = _new_client(os.getpid()), []
     client.meta.events.register("before-send.s3", lambda request, **_: sent.append(request))
-    with contextlib.suppress(PermissionError), _translating_errors():
+    with contextlib.suppress(PermissionError), _translating_errors(bucket):
         client.head_bucket(Bucket=bucket)
     region = re.findall(r"/\d{8}/([^/]+)/", str(sent[-1].headers["Authorization"]))[0]
     return {"endpoint": sent[-1].url.rstrip("/"), "aws_region": region}
