@@ -1,6 +1,7 @@
 """One attempt of the chaos test: the real command's processes, and what they print."""
 
 import os
+import signal
 import sys
 import threading
 import time
@@ -25,6 +26,16 @@ class HangsWhenTold(durax.Callback):
         if os.path.exists(order := f"{trainer.run_dir}.hang-{os.getpid()}"):
             os.unlink(order)
             threading.Event().wait()
+
+
+class DiesOnceCopied(durax.Callback):
+    """Process 0 is killed after the step DIES_AFTER_STEP, once a local save has been copied."""
+
+    def on_step_end(self, trainer: "durax.Trainer", status: "durax.Status") -> None:
+        if (trainer.process_index, str(status.step)) == (0, os.environ.get("DIES_AFTER_STEP")):
+            while "local_copy" not in Path(trainer.run_dir, "events.jsonl").read_text():
+                time.sleep(0.02)
+            os.kill(os.getpid(), signal.SIGKILL)
 
 
 class Job:

@@ -211,7 +211,7 @@ class Checkpointer:
         if not local or (pending and {*PERMANENT, BEST} & {*pending.reasons}):
             self._finish_durable()
         if local:
-            local.finish()
+            local.finish(with_copies=False)
         copy_started = time.time()
         snapshot = take_snapshot(state, with_replicas=local is not None)
         copy_seconds, before_commit = time.time() - copy_started, before_commit or (lambda: None)
@@ -284,9 +284,13 @@ class Checkpointer:
 
     def close(self) -> None:
         """A process that has saved nothing leaves the run as it was."""
-        self.wait()
-        if self._has_saved:
-            self.prune()
+        try:
+            self.wait()
+            if self._has_saved:
+                self.prune()
+        finally:
+            if self._local:
+                self._local.close()
 
     def _open(self, again: bool = False) -> None:
         if again or not self._is_open:

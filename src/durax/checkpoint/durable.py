@@ -12,12 +12,13 @@ from typing import Any
 from durax import storage
 from durax.checkpoint.folder import SUPERSEDED
 from durax.checkpoint.lock import RunLock
-from durax.checkpoint.manifest import CheckpointInfo, Manifest, write_manifest
+from durax.checkpoint.manifest import CheckpointInfo, Manifest, check_files, write_manifest
 from durax.checkpoint.policy import BEST, PERMANENT, PREEMPTION, Policy, Save
 from durax.checkpoint.reading import none_left
 from durax.checkpoint.retention import Retention
 from durax.checkpoint.rewinds import Rewind, Rewinds
 from durax.checkpoint.snapshot import describe
+from durax.checkpoint.store import load_arrays, parts_in
 from durax.checkpoint.tier import Check, Emit, SaveRequest, Task, Tier
 from durax.errors import DamageError, DuraxError
 
@@ -47,10 +48,25 @@ class DurableTier(Tier):
         self.saves, self.verified = {save[0]: Save(*save) for save in saves}, None
         self.retention.open()
 
+    def manifest(self, step: int, verify: bool = False) -> Manifest:
+        """With `verify`, the files have been checked."""
+
+        def read() -> dict[str, Any]:
+            manifest = self.folder.manifest(step)
+            if verify:
+                check_files(self.folder.path(step), manifest)
+            return vars(manifest)
+
+        return Manifest(**self.on_owners(f"read {self.folder.path(step)}", read))
+
     def restore(self, step: int, template: Any, check: Check) -> tuple[Manifest, Any] | None:
         """None if the checkpoint was damaged, and has been set aside."""
         try:
-            return self.load(step, template, check)
+            manifest = self.manifest(step, verify=True)
+            check(manifest)
+            state = load_arrays(self.folder.path(step), manifest, parts_in(manifest, template))
+            self.verified = manifest
+            return manifest, state
         except DamageError as damage:
             cause = str(damage)
         self.on_owners(f"set {self.folder.path(step)} aside", lambda: self._set_aside(step, cause))

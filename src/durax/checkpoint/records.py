@@ -9,15 +9,15 @@ from durax.errors import DamageError, InputError
 FORMAT_VERSION = 1
 
 
-def read_record(location: str, *fields: str) -> dict[str, Any] | None:
-    """These fields of the record, or None if there is no such file."""
+def read_record(location: str, *fields: str, **newer_fields: Any) -> dict[str, Any] | None:
+    """These fields of the record, or None if there is no such file. Newer ones have a default."""
     content = storage.read_or_none(location)
     if content is None:
         return None
     try:
         record = json.loads(content)
         if (version := record["format_version"]) <= FORMAT_VERSION:
-            return {field: record[field] for field in fields}
+            return {field: (newer_fields | record)[field] for field in (*fields, *newer_fields)}
     except (ValueError, KeyError, TypeError):
         raise DamageError(f"{location} is damaged. Put a good copy there.") from None
     raise InputError(

@@ -12,7 +12,7 @@ import logging
 import math
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -26,6 +26,8 @@ from durax.checkpoint.manifest import VALUES, Manifest
 from durax.checkpoint.snapshot import THREADS, HostArray, named_leaves, origin_of
 from durax.errors import DamageError, InputError
 from durax.parallel import hosts, stragglers
+
+Read = Callable[[str, tuple[slice, ...]], Any]  # gives a future of this region of this array
 
 _CHUNK_BYTES = 32 << 20
 _FILE_BYTES = 256 << 20  # each file is one request to a bucket, where S3 takes 5 GB at most
@@ -170,11 +172,16 @@ def _open_database(
     return ts.KvStore.open({"driver": "ocdbt", "base": base, **options}, context=context)
 
 
-def open_arrays(folder: str, names: Sequence[str]) -> list[ts.TensorStore]:
+def open_arrays(folder: str, names: Iterable[str]) -> dict[str, ts.TensorStore]:
     database = _open_database(storage.tensorstore_spec(folder)).result()
     spec = {"driver": "zarr3", "fill_missing_data_reads": False}
-    opening = [ts.open(spec, kvstore=database / f"{name}/", read=True) for name in names]
-    return [future.result() for future in opening]
+    opening = {name: ts.open(spec, kvstore=database / f"{name}/", read=True) for name in names}
+    return {name: future.result() for name, future in opening.items()}
+
+
+def _reader_of(folder: str, names: Iterable[str]) -> Read:
+    stored = open_arrays(folder, names)
+    return lambda name, part: stored[name][part].read()
 
 
 def parts_in(manifest: Manifest, template: dict[str, Any]) -> dict[str, Any]:
@@ -183,7 +190,7 @@ def parts_in(manifest: Manifest, template: dict[str, Any]) -> dict[str, Any]:
     return {k: part for k, part in template.items() if k in saved or not jax.tree.leaves(part)}
 
 
-def load_arrays(folder: str, manifest: Manifest, template: Any) -> Any:
+def load_arrays(folder: str, manifest: Manifest, template: Any, read: Read | None = None) -> Any:
     """The arrays that `template` names, in its shardings and dtypes. Every process calls this."""
     wanted = named_leaves(template)
     for name, leaf in wanted.items():
@@ -193,13 +200,13 @@ def load_arrays(folder: str, manifest: Manifest, template: Any) -> Any:
             raise InputError(f"{folder} holds {name} with shape {saved}, not {leaf.shape}.")
     arrays: list[jax.Array] = []
 
-    def read() -> list[int]:
-        stored = dict(zip(wanted, open_arrays(folder, list(wanted)), strict=True))
-        loaded = parallel_map(lambda name: _load(stored[name], wanted[name]), wanted, THREADS)
+    def load() -> list[int]:
+        reader = read or _reader_of(folder, wanted)
+        loaded = parallel_map(lambda name: _load(reader, name, wanted[name]), wanted, THREADS)
         arrays.extend(array for array, _ in loaded)
         return [number for _, total_and_elements in loaded for number in total_and_elements]
 
-    sums = hosts.summed("checkpoint restore", lambda: storage.retry(f"read {folder}", read))
+    sums = hosts.summed("checkpoint restore", lambda: storage.retry(f"read {folder}", load))
     for (name, leaf), total, elements in zip(wanted.items(), sums[::2], sums[1::2], strict=True):
         # Every replica counts, since each process made its own read.
         _compare(manifest, name, total, copies=elements // max(1, math.prod(leaf.shape)))
@@ -216,20 +223,20 @@ def check_arrays(folder: str, manifest: Manifest) -> None:
         return sum(checksum(stored[region(at, shape)].read().result(), at) for at in origins)
 
     def totals() -> list[int]:
-        return parallel_map(total, open_arrays(folder, list(manifest.arrays)), THREADS)
+        return parallel_map(total, open_arrays(folder, manifest.arrays).values(), THREADS)
 
     for name, found in zip(manifest.arrays, storage.retry(f"read {folder}", totals), strict=True):
         _compare(manifest, name, found, copies=1)
 
 
-def _load(stored: Any, leaf: Any) -> tuple[jax.Array, tuple[int, int]]:
+def _load(read: Read, name: str, leaf: Any) -> tuple[jax.Array, tuple[int, int]]:
     """The array, with the summed checksums and sizes of the shards on this process's devices."""
     sharding = leaf.sharding or jax.device_put(0).sharding
     shape = sharding.shard_shape(leaf.shape)
     indices = sharding.addressable_devices_indices_map(leaf.shape).values()
     copies = collections.Counter(map(origin_of, indices))
-    reads = {origin: stored[region(origin, shape)].read() for origin in copies}
-    shards = {origin: read.result() for origin, read in reads.items()}
+    reads = {origin: read(name, region(origin, shape)) for origin in copies}
+    shards = {origin: reading.result() for origin, reading in reads.items()}
     total = sum(checksum(shard, origin) * copies[origin] for origin, shard in shards.items())
     shards = {origin: shard.astype(leaf.dtype, copy=False) for origin, shard in shards.items()}
     array = jax.make_array_from_callback(leaf.shape, sharding, lambda at: shards[origin_of(at)])

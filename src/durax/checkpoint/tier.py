@@ -18,7 +18,7 @@ from durax import background, storage
 from durax.checkpoint import store
 from durax.checkpoint.folder import CheckpointFolder
 from durax.checkpoint.lock import RunLock
-from durax.checkpoint.manifest import Manifest, check_files, take_inventory, write_manifest
+from durax.checkpoint.manifest import Manifest, take_inventory, write_manifest
 from durax.checkpoint.policy import SET_PARAMS, Save
 from durax.errors import DuraxError, RetryableError
 from durax.parallel import hosts, stragglers, watchdog
@@ -88,27 +88,6 @@ class Tier:
 
     def start(self, name: str, work: Callable[[], T]) -> Task[T]:
         return Task(name, work, self.timeout, self.folder.is_on_disk)
-
-    def manifest(self, step: int, verify: bool = False) -> Manifest:
-        """Process 0's. With `verify`, the files in every process's folder have been checked."""
-
-        def read() -> dict[str, Any]:
-            manifest = self.folder.manifest(step)
-            if verify:
-                check_files(self.folder.path(step), manifest)
-            return vars(manifest)
-
-        fields = self.on_owners(f"read {self.folder.path(step)}", read)
-        return Manifest(**fields if self._is_shared else hosts.from_leader(self._exchange, fields))
-
-    def load(self, step: int, template: Any, check: Check) -> tuple[Manifest, Any]:
-        """The state, after `check` has passed its manifest. Raises DamageError."""
-        manifest = self.manifest(step, verify=True)
-        check(manifest)
-        wanted = store.parts_in(manifest, template)
-        state = store.load_arrays(self.folder.path(step), manifest, wanted)
-        self.verified = manifest
-        return manifest, state
 
     def write(
         self, manifest: Manifest, snapshot: Any, before_commit: Callable[[str], None]

@@ -38,7 +38,8 @@ from durax.train.config_diff import keys_that_void_scores
 
 FORMAT_VERSION = 1
 # Every other type of event is notable, and gets a row on the page.
-_ROUTINE_EVENTS = "run_start compile phase save commit local_commit delete restore run_end".split()
+_ROUTINE_EVENTS = "run_start compile phase save commit delete restore run_end".split()
+_ROUTINE_EVENTS += ["local_commit", "local_copy"]
 _FORECAST_FIELDS = ("loss", "low", "high", "parameters", "tokens")
 
 
