@@ -221,9 +221,9 @@ def test_a_signal_in_compilation_does_not_wait_for_it(straight, tmp_path, monkey
 def test_a_signal_in_an_evaluation_saves_and_the_restart_evaluates(tmp_path, monkeypatch):
     settings = {"eval_interval": 3, "eval_steps": 2, "checkpoint_keep_best": 9}
     train(tmp_path / "straight", **settings)
-    run = Evaluator.run
+    score = Evaluator.score
     with monkeypatch.context() as patch:
-        patch.setattr(Evaluator, "run", lambda *a: (signal.raise_signal(15), run(*a))[1])
+        patch.setattr(Evaluator, "score", lambda *a: (signal.raise_signal(15), score(*a))[1])
         assert preempt(tmp_path, **settings) == 3
     train(tmp_path, **settings)
 
