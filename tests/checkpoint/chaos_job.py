@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Self
 
 import durax
+from durax import storage
 from tests.helpers import start_job
 
 SECONDS_WITHOUT_AN_EVENT = 600
@@ -23,7 +24,9 @@ def require(holds: object, problem: str) -> None:
 
 class HangsWhenTold(durax.Callback):
     def on_step_end(self, trainer: "durax.Trainer", status: "durax.Status") -> None:
-        if os.path.exists(order := f"{trainer.run_dir}.hang-{os.getpid()}"):
+        if os.path.exists(
+            order := f"{trainer.config.local_checkpoint_directory}.hang-{os.getpid()}"
+        ):
             os.unlink(order)
             threading.Event().wait()
 
@@ -39,9 +42,10 @@ class DiesOnceCopied(durax.Callback):
 
 
 class Job:
-    def __init__(self, arguments: list[str], processes: int, run_dir: Path) -> None:
+    def __init__(self, arguments: list[str], processes: int, run_dir: str, local: Path) -> None:
         self.processes = start_job("train", *arguments, processes=processes)
-        self._run_dir, self._started = run_dir, time.time()
+        self._run_dir, self._local = run_dir, local
+        self._events, self._news = storage.stat(f"{run_dir}/events.jsonl"), time.time()
         self._lines: list[str] = []
         self._readers = [
             threading.Thread(target=self._read, args=(process.stderr,), daemon=True)
@@ -63,13 +67,13 @@ class Job:
         return True
 
     def hang(self, rank: int) -> None:
-        Path(f"{self._run_dir}.hang-{self.processes[rank].pid}").touch()
+        Path(f"{self._local}.hang-{self.processes[rank].pid}").touch()
 
     def require_exit(self, expected: list[set[int]]) -> list[int]:
         while any(reader.is_alive() for reader in self._readers):
             self._pause()
         codes = [process.wait() for process in self.processes]
-        problem = f"{self.log}\n{self._run_dir.name} exited with {codes}, not {expected}"
+        problem = f"{self.log}\n{self._run_dir} exited with {codes}, not {expected}"
         require(all(map(set.__contains__, expected, codes)), problem)
         return codes
 
@@ -81,10 +85,11 @@ class Job:
             process.kill()
 
     def _pause(self) -> None:
-        time.sleep(0.02)
-        news = [path.stat().st_mtime for path in self._run_dir.glob("events.jsonl")]
-        if time.time() - max([self._started, *news]) > SECONDS_WITHOUT_AN_EVENT:
-            require(False, f"{self.log}\n{self._run_dir.name} hangs")
+        time.sleep(0.02 if storage.local_path(self._run_dir) else 0.2)
+        if (events := storage.stat(f"{self._run_dir}/events.jsonl")) != self._events:
+            self._events, self._news = events, time.time()
+        if time.time() - self._news > SECONDS_WITHOUT_AN_EVENT:
+            require(False, f"{self.log}\n{self._run_dir} hangs")
 
     def _read(self, lines: Iterable[str]) -> None:
         for line in lines:
