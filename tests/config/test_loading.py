@@ -15,7 +15,6 @@ from durax.cli.main import run_command
 from durax.config import load_config_from_arguments
 from durax.config.files import MAX_FILE_BYTES
 from durax.config.schema import SECTION_OF_KEY
-from tests.gcs import gcs_bucket  # noqa: F401
 from tests.helpers import ROOT
 
 
@@ -52,10 +51,10 @@ def test_a_short_file_named_base_yml_wins_over_its_preset(tmp_path):
     assert load_config(path).base_num_decoder_layers == 4
 
 
-def test_a_file_in_a_bucket_can_build_on_a_bundled_one(gcs_bucket):  # noqa: F811
-    storage.write_atomically(f"{gcs_bucket}/run.yml", b"base_config: shared.yml\nsteps: 7\n")
-    storage.write_atomically(f"{gcs_bucket}/shared.yml", b"base_config: base.yml\ntop_k: 2\n")
-    assert load_config(f"{gcs_bucket}/run.yml") == load_config(steps=7, top_k=2)
+def test_a_file_in_a_bucket_can_build_on_a_bundled_one(bucket):
+    storage.write_atomically(f"{bucket}/run.yml", b"base_config: shared.yml\nsteps: 7\n")
+    storage.write_atomically(f"{bucket}/shared.yml", b"base_config: base.yml\ntop_k: 2\n")
+    assert load_config(f"{bucket}/run.yml") == load_config(steps=7, top_k=2)
 
 
 @pytest.mark.parametrize(

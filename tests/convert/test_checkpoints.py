@@ -13,7 +13,6 @@ import durax
 from durax.convert.export import warn_if_not_exportable
 from durax.train.starting_point import find_start
 from tests.convert.hf.test_tokenizer import trained_json
-from tests.gcs import gcs_bucket  # noqa: F401
 from tests.helpers import tiny_arguments, tiny_config
 
 BIGRAM = "tests.stock_models:Bigram"
@@ -70,9 +69,9 @@ def test_an_average_is_the_mean_and_stands_alone(run, durax_says, tmp_path):
     assert "an average holds only weights" in error
 
 
-def test_an_average_in_a_bucket(run, durax_says, tmp_path, gcs_bucket):  # noqa: F811
-    durax_says("average", run, run, run, "--out", f"{gcs_bucket}/mean")
-    asked = f"load_parameters_path={gcs_bucket}/mean"
+def test_an_average_in_a_bucket(run, durax_says, tmp_path, bucket):
+    durax_says("average", run, run, run, "--out", f"{bucket}/mean")
+    asked = f"load_parameters_path={bucket}/mean"
     expected = restored(run / "checkpoints" / "6")["params"]["embedding"]["tokens"]
     np.testing.assert_array_equal(exported_embedding(durax_says, tmp_path, asked), expected)
 

@@ -14,7 +14,7 @@ from durax.data import files as data_files
 from durax.data import shards
 from durax.data.store import checksums, reader
 from durax.errors import InputError, RetryableError
-from tests import gcs
+from tests.buckets import server_of
 from tests.data.corpora import (
     DOCUMENTS,
     assert_corpus_holds,
@@ -25,7 +25,6 @@ from tests.data.corpora import (
     write,
 )
 
-gcs_bucket = gcs.gcs_bucket
 MANY = DOCUMENTS * 12  # several blocks of checksums
 
 
@@ -145,9 +144,9 @@ def test_an_outage_that_lasts_is_left_to_a_restart(tmp_path, monkeypatch):
         rows_of(corpus)
 
 
-def test_an_outage_and_damage_on_gcs(tmp_path, gcs_bucket, monkeypatch, caplog):
-    corpus = prepare(tmp_path, write(tmp_path / "a.jsonl", DOCUMENTS), data_cache_dir=gcs_bucket)
-    gcs.emulator().fault = lambda request: "Trying again" not in caplog.text and "refuse"
+def test_an_outage_and_damage_in_a_bucket(tmp_path, bucket, monkeypatch, caplog):
+    corpus = prepare(tmp_path, write(tmp_path / "a.jsonl", DOCUMENTS), data_cache_dir=bucket)
+    server_of(bucket).fault = lambda request: "Trying again" not in caplog.text and "refuse"
     assert_corpus_holds(corpus, byte_ids(DOCUMENTS), length=200)
     assert "Trying again" in caplog.text
     tokens = corpus.place(0).tokens.location

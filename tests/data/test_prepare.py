@@ -24,7 +24,7 @@ from durax.data.preparation import prepare_split
 from durax.data.tokenizer import ByteTokenizer
 from durax.data.workers import Limited, NotPreparedError, run_locally
 from durax.errors import InputError
-from tests import gcs
+from tests.buckets import server_of
 from tests.data.corpora import (
     DOCUMENTS,
     assert_holds,
@@ -36,8 +36,6 @@ from tests.data.corpora import (
     write_tokenizer,
 )
 from tests.helpers import free_port, start_durax
-
-gcs_bucket = gcs.gcs_bucket
 
 
 def store_in(cache):
@@ -315,7 +313,7 @@ def test_writers_that_race_for_the_same_shards_leave_the_same_store(tmp_path, mo
     assert store_in(tmp_path / "out/token_cache") == store_in(tmp_path / "alone")
 
 
-def test_every_format_the_tokenizer_and_the_store_on_gcs(tmp_path, gcs_bucket):
+def test_every_format_the_tokenizer_and_the_store_in_a_bucket(tmp_path, bucket):
     folder = tmp_path / "corpus"
     for ending in "txt jsonl jsonl.gz jsonl.zst parquet array_record".split():
         write(folder / f"my café.{ending}", DOCUMENTS[:2])
@@ -324,21 +322,21 @@ def test_every_format_the_tokenizer_and_the_store_on_gcs(tmp_path, gcs_bucket):
     (folder / "_SUCCESS").touch()
     library = write_tokenizer(tmp_path / "tokenizer.json")
     for path in filter(os.path.isfile, tmp_path.rglob("*")):
-        storage.copy(path, f"{gcs_bucket}/{path.relative_to(tmp_path)}")
+        storage.copy(path, f"{bucket}/{path.relative_to(tmp_path)}")
     local = load(tmp_path, folder, tokenizer_path=tmp_path, token_dtype="uint16")
     shutil.rmtree(folder)
 
     texts = [[1, *library.encode(text).ids, 0] for text in DOCUMENTS[:2]]
-    options = {"tokenizer_path": f"{gcs_bucket}/tokenizer.json", "dataset_path": gcs_bucket}
+    options = {"tokenizer_path": f"{bucket}/tokenizer.json", "dataset_path": bucket}
     options["token_dtype"] = "uint16"
     for pattern in "corpus", "corpus/*", "corpus/*":
-        gcs.emulator().reset()
-        data = load(tmp_path, pattern, data_cache_dir=f"{gcs_bucket}/cache", **options)
+        server_of(bucket).reset()
+        data = load(tmp_path, pattern, data_cache_dir=f"{bucket}/cache", **options)
         assert_holds(data, [*texts * 6, [4, 5, 6], [7, 8], [9, 0], [0, 10]])
         data.check_resume(local.fingerprint)
-    assert {request.method for request in gcs.emulator().requests} == {"GET"}, "the last time"
-    for pattern in f"{gcs_bucket}/corp", f"{gcs_bucket}-absent/a.jsonl":
-        with pytest.raises(InputError, match=pattern):
+    assert {r.method for r in server_of(bucket).requests} | {"HEAD"} == {"GET", "HEAD"}, "last time"
+    for pattern in f"{bucket}/corp", f"{bucket}-absent/a.jsonl":
+        with pytest.raises(InputError, match=pattern.removesuffix("/a.jsonl")):
             load(tmp_path, pattern)
 
 

@@ -19,7 +19,6 @@ from durax.eval.task_layouts import Item
 from durax.eval.tasks import Task, find_tasks, read_items, read_tasks
 from tests.data.corpora import write_tokenizer
 from tests.eval.support import PUBLISHED, write_lines
-from tests.gcs import gcs_bucket  # noqa: F401
 from tests.helpers import tiny_config
 
 OURS = {"context": "Größe:", "choices": [" a", " b"], "answer": 1}
@@ -144,10 +143,10 @@ def test_tasks_are_named_after_their_files(tmp_path):
 
 
 @pytest.mark.slow
-def test_tasks_may_lie_in_a_bucket(tmp_path, gcs_bucket):  # noqa: F811
-    location = f"{gcs_bucket}/tasks/ours.jsonl"
+def test_tasks_may_lie_in_a_bucket(tmp_path, bucket):
+    location = f"{bucket}/tasks/ours.jsonl"
     storage.write_atomically(location, json.dumps(OURS).encode())
-    for entry in (location, f"{gcs_bucket}/tasks", f"{gcs_bucket}/tasks/o*"):
+    for entry in (location, f"{bucket}/tasks", f"{bucket}/tasks/o*"):
         assert find_tasks(tiny_config(tmp_path, eval_tasks=[entry])) == {"ours": location}
     assert read_items(location) == items_of(tmp_path, [OURS])
 

@@ -13,7 +13,6 @@ from durax import background, storage
 from durax.logging import batching, trackers
 from durax.storage import objects
 from durax.train.callbacks import built_in
-from tests.gcs import gcs_bucket  # noqa: F401
 from tests.helpers import losses, start_durax, tiny_arguments, tiny_config
 from tests.trainers import AtStep, tiny_trainer, warnings_in
 
@@ -96,15 +95,15 @@ def test_tensorboard_forgets_the_steps_that_a_rollback_undid(tmp_path, monkeypat
     assert curves(tmp_path / "default/tensorboard")["loss"] == [(1, 2), (2, 2), (3, 1), (4, 1)]
 
 
-def test_tensorboard_on_gcs_starts_new_files_and_loses_nothing(gcs_bucket, tmp_path, monkeypatch):  # noqa: F811
+def test_tensorboard_in_a_bucket_starts_new_files_and_loses_nothing(bucket, tmp_path, monkeypatch):
     monkeypatch.setattr(trackers, "BUCKET_FILE_BYTES", 200)
     monkeypatch.setattr(objects, "SECONDS_BETWEEN_WRITES", 0)
     monkeypatch.setattr(batching, "FLUSH_SECONDS", 120)
-    tracker = trackers.TensorBoard(tiny_config(gcs_bucket))
+    tracker = trackers.TensorBoard(tiny_config(bucket))
     for step in range(1, 10):
         report_steps(tracker, [step], loss=step)
     tracker.close()
-    storage.copy(f"{gcs_bucket}/default/tensorboard", tmp_path)
+    storage.copy(f"{bucket}/default/tensorboard", tmp_path)
     assert 1 < len(os.listdir(tmp_path)) < 9
     assert curves(tmp_path)["loss"] == [(step, step) for step in range(1, 10)]
 

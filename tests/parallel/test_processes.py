@@ -10,12 +10,11 @@ import pytest
 from durax import background
 from durax.checkpoint.reading import find_checkpoints
 from durax.logging.json_lines import read_json_lines
-from tests import gcs
+from tests.buckets import server_of
 from tests.helpers import ROOT, losses, read_lines, start_job, tiny_arguments
 from tests.trainers import AtStep, saved_steps, tiny_trainer
 
 pytestmark = pytest.mark.slow
-gcs_bucket = gcs.gcs_bucket
 STEPS = 24
 DEADLINE = 300
 
@@ -85,7 +84,7 @@ def test_two_processes_resume_and_finish_on_gs(tmp_path, start, gcs_bucket):
     assert found == pytest.approx(straight_losses(tmp_path), abs=1e-4)
 
 
-def test_metrics_up_to_a_commit_survive_a_kill_on_gs(start, gcs_bucket):
+def test_metrics_up_to_a_commit_survive_a_kill(start, bucket):
     # The metrics are held up for longer than a save takes, and the kill follows the commit at once.
     requests, committed, job = [], threading.Event(), []
 
@@ -99,29 +98,29 @@ def test_metrics_up_to_a_commit_survive_a_kill_on_gs(start, gcs_bucket):
             requests.append(request)
             return "refuse" * (len(requests) < 12)
 
-    gcs.emulator().fault = strike
-    job += start(gcs_bucket, processes=1, checkpoint_period=4)
+    server_of(bucket).fault = strike
+    job += start(bucket, processes=1, checkpoint_period=4)
     assert_exits(job, -signal.SIGKILL)
-    gcs.emulator().reset()
-    assert find_checkpoints(f"{gcs_bucket}/default") == [f"{gcs_bucket}/default/checkpoints/4"]
-    lines = read_json_lines(f"{gcs_bucket}/default/metrics.jsonl")
+    server_of(bucket).reset()
+    assert find_checkpoints(f"{bucket}/default") == [f"{bucket}/default/checkpoints/4"]
+    lines = read_json_lines(f"{bucket}/default/metrics.jsonl")
     assert [line["step"] for line in lines][:4] == [1, 2, 3, 4]
 
 
 @pytest.mark.long
-def test_training_goes_on_through_minutes_without_gs(gcs_bucket):
+def test_training_goes_on_through_minutes_without_the_bucket(bucket):
     outage, seconds = [], 150
 
     def strike(request):
         if outage and request.time < outage[0] + seconds:
-            return ("stall", "throttle", "refuse")[len(gcs.emulator().requests) % 3]
+            return ("stall", "throttle", "refuse")[len(server_of(bucket).requests) % 3]
 
     def note(_):
         outage.append(time.monotonic())
 
-    gcs.emulator().fault = strike
+    server_of(bucket).fault = strike
     callbacks = AtStep(2, note), AtStep(STEPS, note)
-    with tiny_trainer(gcs_bucket, *callbacks, steps=STEPS, checkpoint_period=4) as trainer:
+    with tiny_trainer(bucket, *callbacks, steps=STEPS, checkpoint_period=4) as trainer:
         trainer.fit()
     assert outage[1] < outage[0] + seconds
     assert [path.rpartition("/")[2] for path in find_checkpoints(trainer.run_dir)] == ["4", "24"]
@@ -129,16 +128,16 @@ def test_training_goes_on_through_minutes_without_gs(gcs_bucket):
     assert [line["step"] for line in lines] == list(range(1, STEPS + 1))
 
 
-def test_two_processes_resume_from_their_own_disks_if_both_have_the_step(tmp_path, start):
-    local = {"local_checkpoint_directory": tmp_path / "local", "local_checkpoint_period": 3}
+def test_two_processes_resume_from_one_disk_that_has_lost_a_piece(tmp_path, start):
+    local = {"local_checkpoint_directory": tmp_path / "local", "local_checkpoint_period": 18}
     settings = local | {"checkpoint_period": 16, "save_checkpoint_on_completion": False}
     assert_exits(start(tmp_path, **settings), 0, 0)
     expected = losses(tmp_path / "default")
-    shutil.rmtree(*tmp_path.glob(f"local/*/process_1/{STEPS}"))
+    shutil.rmtree(*tmp_path.glob("local/*/process_1"))
     assert_exits(start(tmp_path, **settings), 0, 0)
     events = read_lines(tmp_path / "default/events.jsonl")
     restores = [(e["step"], e.get("local")) for e in events if e["event_type"] == "restore"]
-    assert restores == [(STEPS - 3, True)]
+    assert restores == [(18, True)]
     assert losses(tmp_path / "default") == expected
 
 

@@ -14,12 +14,9 @@ from durax.cli.main import run_command
 from durax.logging import EventLog
 from durax.report import status
 from durax.report.status import read_status
-from tests import gcs
 from tests.helpers import losses, tiny_config
 from tests.logging.waiting import wait_until
 from tests.trainers import AtStep, tiny_trainer
-
-gcs_bucket = gcs.gcs_bucket
 
 
 def fail(trainer):
@@ -72,11 +69,10 @@ def test_the_command_lists_runs_without_jax_and_exits_1_for_a_failed_one(tmp_pat
     assert "no run was found" in durax_says("status", tmp_path, code=2)
 
 
-@pytest.mark.parametrize("where", ["tmp_path", "gcs_bucket"])
-def test_a_run_that_logs_nothing_lives_as_long_as_its_process(where, request, monkeypatch):
+def test_a_run_that_logs_nothing_lives_as_long_as_its_process(disk_or_bucket, monkeypatch):
     monkeypatch.setattr(lock, "_SECONDS_BETWEEN_LOOKS", 0.05)
     monkeypatch.setattr(heartbeat, "SECONDS_BETWEEN_BEATS", 0.05)
-    run_dir = f"{request.getfixturevalue(where)}/default"
+    run_dir = f"{disk_or_bucket}/default"
     holder = lock.RunLock(run_dir)
     holder.acquire()
     first = read_status(run_dir)

@@ -16,7 +16,6 @@ from durax.config import load_config_from_arguments
 from tests.convert.hf import reference
 from tests.convert.hf.reference import torch, transformers
 from tests.convert.hf.test_tokenizer import LINES, trained_json
-from tests.gcs import gcs_bucket  # noqa: F401
 from tests.helpers import read_lines, start_job, tiny_arguments
 
 GREEDY = ["prompt=def é", "temperature=0", "max_new_tokens=12"]
@@ -175,8 +174,8 @@ def test_an_export_overwrites_nothing_else(
     assert contents(tmp_path) == before
 
 
-def test_an_export_to_cloud_storage(run, durax_says, tmp_path, gcs_bucket):  # noqa: F811
-    for out in (f"{gcs_bucket}/model", f"{gcs_bucket}/model"):
+def test_an_export_to_a_bucket(run, durax_says, tmp_path, bucket):
+    for out in (f"{bucket}/model", f"{bucket}/model"):
         durax_says("export", run.config_file, "--out", out)
     durax_says("export", f"load_parameters_path={out}", "--out", tmp_path)
     for name in ("model.safetensors", "tokenizer.json"):

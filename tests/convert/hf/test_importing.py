@@ -15,7 +15,6 @@ from durax.convert.sources import open_weights
 from durax.errors import ConfigError, InputError
 from tests.convert.hf import reference
 from tests.convert.hf.reference import load_in_durax, torch, transformers
-from tests.gcs import gcs_bucket  # noqa: F401
 
 NORM = "model.norm.weight"
 
@@ -95,11 +94,11 @@ def test_the_type_is_that_of_the_tensors_whatever_the_config_states(folder):
     assert open_weights(str(folder), load_config()).dtype == "float32"
 
 
-def test_a_folder_on_cloud_storage_is_read_in_place(original, gcs_bucket, monkeypatch, tmp_path):  # noqa: F811
-    storage.copy(original, f"{gcs_bucket}/llama")
+def test_a_folder_in_a_bucket_is_read_in_place(original, bucket, monkeypatch, tmp_path):
+    storage.copy(original, f"{bucket}/llama")
     expected = params_of(original)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
-    np.testing.assert_equal(params_of(f"{gcs_bucket}/llama"), expected)
+    np.testing.assert_equal(params_of(f"{bucket}/llama"), expected)
 
 
 def test_the_transformers_4_layout_of_llama(original, folder):
