@@ -54,6 +54,9 @@ base_num_decoder_layers: 4       # depth
 base_num_query_heads: 4          # attention heads
 base_num_kv_heads: 4             # key-value heads; fewer than query heads groups the queries
 head_dim: 32                     # width of one head
+global_num_kv_heads: 0           # key-value heads of the layers without a window; 0 takes base_num_kv_heads
+global_head_dim: 0               # width of a head in those layers; 0 takes head_dim
+share_kv_projections: false      # in those layers, the keys' projection also gives the values
 vocab_size: -1                   # rows of the embedding; -1 takes the tokenizer's size
 mlp_activations: [silu, linear]  # two entries make a gated MLP, one a plain MLP
 mlp_bias: false                  # biases in the MLP, or in the experts and their router
@@ -67,9 +70,11 @@ normalization_layer_epsilon: 1e-5  # added to the variance in every norm
 normalization_unit_offset: false # store norm scales as their distance from 1
 use_qk_norm: false               # normalize each head's queries and keys
 qk_norm_across_heads: false      # use_qk_norm: one norm over all heads together, as in OLMo
+use_v_norm: false                # normalize each head's values, with no scale
 use_pre_norm: true               # normalize the input of attention and of the MLP
 use_post_attn_norm: false        # normalize attention's output before the residual sum
 use_post_ffw_norm: false         # normalize the MLP's output before the residual sum
+use_layer_scalar: false          # multiply each layer's result by a stored number, which is not trained
 attention_bias: false            # biases on queries, keys and values
 attention_output_bias: false     # a bias on attention's output projection
 attention_sink: false            # a learned score for each head that takes attention and gives nothing
@@ -92,8 +97,9 @@ gdn_key_head_dim: 128            # Gated DeltaNet: width of a key head
 gdn_value_head_dim: 128          # Gated DeltaNet: width of a value head
 gdn_conv_kernel_dim: 4           # Gated DeltaNet: tokens that its convolution sees
 gdn_chunk_size: 64               # Gated DeltaNet: tokens computed at once; the result is the same
-rope_type: default               # default, llama3.1 or yarn (both stretch long wavelengths), or none
+rope_type: default               # default, llama3.1 or yarn (both stretch long wavelengths), proportional, or none
 partial_rotary_factor: 1.0       # share of each head that is rotated
+global_rope_proportion: 0.25     # proportional: the share of waves, the fastest, that turn in layers without a window
 nope_layer_interval: -1          # every layer of this many has no rotation; -1 rotates in all
 rope_interleave: true            # mla: rotate neighbouring numbers together, not the two halves
 rope_max_timescale: 10000        # the rotary base, often called theta
@@ -111,6 +117,7 @@ rope_truncate: true              # yarn: round those two limits outwards to whol
 rope_attention_scaling: false    # yarn: multiply what is rotated by 1 + 0.1 ln(rope_factor)
 mscale: 1.0                      # yarn with mla: multiply scores by (1 + 0.1 mscale ln(rope_factor))^2
 max_position_embeddings: None    # the context length that an export states; None takes max_target_length
+hf_model_type: ""                # qwen3_5 exports as that family what Qwen3-Next could also compute; presets and weights set it
 dropout_rate: 0.0                # on embeddings and on each block's output, in training
 dense_init_scale: 1.0            # matrices start with a variance of this over their fan-in
 zero_init_output_projections: false  # start the last matrix of each attention and MLP at zero
@@ -122,8 +129,10 @@ normalize_expert_weights: true   # the chosen experts' weights sum to 1
 straight_through_router: true    # with one expert a token that weight is always 1; let the router learn all the same
 first_num_dense_layers: 0        # leading layers that keep a plain MLP of base_mlp_dim
 shared_experts: 0                # further experts that every token visits
-base_shared_expert_mlp_dim: -1   # width of one shared expert; -1 takes that of the others
+base_shared_expert_mlp_dim: -1   # width of one shared expert; -1 takes that of the others, or base_mlp_dim with separate_expert_norms
 shared_expert_gate: false        # multiply the shared experts' output by a sigmoid gate
+separate_expert_norms: false     # the router, the routed and the shared experts have norms of their own, as in Gemma 4
+use_per_expert_scale: false      # multiply each expert's output by a learned number
 routed_score_func: softmax       # softmax or sigmoid of the router's logits
 routed_scaling_factor: 1.0       # multiplies the chosen experts' weights
 routed_bias: false               # a bias that steers the choice of experts but not their weights
@@ -132,7 +141,7 @@ n_routing_groups: -1             # groups of experts; -1 for none
 topk_routing_group: -1           # groups among which a token may choose its experts
 load_balance_loss_weight: auto   # weight of the loss that spreads tokens over the experts; auto is 0.05 unless that bias moves
 use_random_routing: false        # send tokens to random experts, for benchmarks on synthetic data
-mtp_num_layers: 0                # extra layers that each predict one token further ahead in training
+mtp_num_layers: 0                # extra layers that each predict one token further ahead in training; 0 drops those of Hugging Face weights
 mtp_loss_scaling_factor: 0.1     # weight of their mean loss
 
 # ---- Execution
@@ -207,6 +216,8 @@ mu_dtype: ""                     # of the first moment; empty takes weight_dtype
 muon_beta: 0.95                  # Muon's momentum
 muon_weight_decay: 0.0           # weight decay of the matrices that Muon updates
 muon_consistent_rms: None        # scale Muon's updates to this RMS (0.2 matches AdamW); None scales by shape
+use_qk_clip: false               # after each update, shrink the queries and keys of heads whose scores were too large
+qk_clip_threshold: 100.0         # use_qk_clip: the largest attention score that is left alone
 sgd_momentum: 0.0                # momentum of opt_type=sgd
 gradient_clipping_threshold: 1.0 # the largest global gradient norm; 0 for no clipping
 z_loss_multiplier: 0.0           # weight of the squared log-partition term

@@ -153,6 +153,8 @@ def test_a_command_with_two_meanings_needs_the_key_that_settles_it(arguments, pr
         ("qwen3-8b", "attn_logits_soft_cap=50"),
         ("qwen3-8b", "trainable_parameters_mask=[mlp]"),
         ("gemma2-2b", "base_num_decoder_layers=13"),
+        ("gemma3-4b", "share_kv_projections=true"),
+        ("gemma4-31b", "num_experts=4"),
         ("deepseek2-16b", "load_balance_loss_weight=0.001"),
     ],
 )
@@ -171,6 +173,8 @@ def test_a_key_that_maxtext_would_not_follow_is_refused_in_its_commands_alone(mo
         "model_name=llama3.1-8b rope_type=llama3.1 logits_via_embedding=true",
         "model_name=gemma2-2b sliding_window_size=128 final_logits_soft_cap=20",
         "model_name=kimi-k2-1t load_balance_loss_weight=0 n_routing_groups=4 topk_routing_group=2",
+        "model_name=gemma4-26b num_experts=16 global_head_dim=128 v_norm_with_scale=false",
+        "model_name=kimi-k2-1t opt_type=muon use_qk_clip=true qk_clip_threshold=50",
         "decoder_block=mixtral num_experts=8 num_experts_per_tok=2",
     ],
 )
@@ -186,7 +190,7 @@ def test_keys_that_maxtext_follows_too_pass_in_its_commands(arguments):
         ("convert_checkpoint_if_possible=true", "Name the weights in load_parameters_path"),
         ("decoder_block=default", "Choose a family with model_name"),
         ("sa_block_new=1", "unknown key `sa_block_new`"),
-        ("use_qk_clip=true", "Use use_qk_norm"),
+        ("model_name=gemma4-31b v_norm_with_scale=true", "The values' norm has no scale"),
         ("ici_sequence_parallelism=2", "Use ici_context_parallelism"),
         ("model_name=llama2-7b decoder_block=gemma2", "Choose a family with model_name"),
         ("num_experts=4 use_random_routing=true", "Use synthetic data"),

@@ -1,4 +1,4 @@
-"""Two tiny models that have every feature between them, and rows to try them on."""
+"""Three tiny models that have every feature between them, and rows to try them on."""
 
 import functools
 import math
@@ -44,6 +44,8 @@ MODELS = {
         "n_routing_groups": 4,
         "topk_routing_group": 2,
         "mtp_num_layers": 1,
+        "use_qk_clip": True,
+        "qk_clip_threshold": 2,
     },
     "hybrid": DELTA_NET
     | {
@@ -65,6 +67,17 @@ MODELS = {
         "shared_experts": 1,
         "shared_expert_gate": True,
         "load_balance_loss_weight": 0.01,
+    },
+    "local": {
+        "model_name": "gemma4-26b",
+        "sliding_window_size": 5,
+        "sliding_window_pattern": "LG",
+        "base_num_kv_heads": 4,
+        "global_num_kv_heads": 2,
+        "global_head_dim": 16,
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "base_moe_mlp_dim": 12,
     },
 }
 

@@ -47,9 +47,14 @@ def test_packed_rows_give_the_losses_of_their_documents_alone(name):
         alone = [loss(params, rows)[1] for rows in each_document_alone(batch)]
     assert len(alone) > 2
     assert ("mtp_loss" in packed) == (name == "latent")
+    row_of_document = np.repeat(np.arange(ROWS), batch.segment_ids.max(-1))
+    by_document = np.concatenate([each["row_losses"] for each in alone])[: len(row_of_document)]
+    by_row = np.bincount(row_of_document, by_document, ROWS)
+    np.testing.assert_allclose(packed["row_losses"], by_row, rtol=2e-6)
     # Balance is judged within each row.
-    for key in packed.keys() - {"moe_lb_loss"}:
-        np.testing.assert_allclose(packed[key], sum(each[key] for each in alone), rtol=2e-6)
+    for key in packed.keys() - {"moe_lb_loss", "row_losses"}:
+        join = np.max if key == "max_attention_score" else np.sum
+        np.testing.assert_allclose(packed[key], join([each[key] for each in alone], 0), rtol=2e-6)
 
 
 @functools.cache
@@ -103,6 +108,7 @@ def test_a_mesh_gives_the_losses_and_the_router_biases_of_one_device(name, layou
     [
         pytest.param("latent", marks=pytest.mark.slow),
         pytest.param("hybrid", marks=pytest.mark.long),
+        pytest.param("local", marks=pytest.mark.long),
     ],
 )
 def test_a_resumed_run_goes_on_bit_for_bit(name, tmp_path):
@@ -234,7 +240,7 @@ def test_each_model_learns_in_other_types_and_with_other_optimizers(name, settin
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("preset", ["gpt-oss-120b", "qwen3-next-80b-a3b"])
+@pytest.mark.parametrize("preset", ["gpt-oss-120b", "qwen3-next-80b-a3b", "gemma4-26b"])
 def test_a_preset_at_full_size_lowers_for_a_pod_of_tpus(preset):
     config = durax.load_config(
         model_name=preset,

@@ -32,7 +32,7 @@ def flops_in(jaxpr):
     [
         {"mlp_activations": ["gelu"], "logits_via_embedding": True, "scan_layers": True},
         {"num_experts": 4, "num_experts_per_tok": 2, "attention_output_gate": True},
-        MODELS["latent"],
+        MODELS["latent"] | {"use_qk_clip": False},
     ],
     ids=["dense", "experts", "latent attention, shared experts and multi-token prediction"],
 )

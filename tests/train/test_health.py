@@ -45,6 +45,8 @@ def test_a_dense_layer_and_expert_layers_each_have_their_own():
     assert_norms(health, before, after, layers_of)
     # The embedding starts with an RMS of 1, and each layer adds to it.
     assert (np.diff([1, *health["layers/residual_rms"], 3]) > 0).all()
+    # Unit queries and keys give normal scores, of which each layer has about ten thousand.
+    assert all(3 < health[f"layers/max_attention_score/{layer}"] < 10 for layer in range(3))
     assert health["layers/expert_load"].shape == (2, 4)
     assert_close(health["layers/expert_load"].max(), metrics["expert_load_max"][0], rtol=1e-6)
 

@@ -21,20 +21,21 @@ def embedding_count(model: ModelConfig) -> int:
 
 def parameter_count(model: ModelConfig) -> int:
     norms_a_layer = 2 * model.use_pre_norm + model.use_post_attn_norm + model.use_post_ffw_norm
-    norms = 1 + norms_a_layer * (model.num_layers + model.mtp_num_layers)
+    depth = model.num_layers + model.mtp_num_layers
+    norms, scalars = 1 + norms_a_layer * depth, model.use_layer_scalar * depth
     layers = sum(count * (part.matrices + part.vectors) for count, part in _parts(model))
-    return embedding_count(model) + norms * _norm(model, model.emb_dim) + layers
+    return embedding_count(model) + norms * _norm(model, model.emb_dim) + scalars + layers
 
 
 def flops_per_token(model: ModelConfig, length: int) -> float:
     """As `Model.flops_per_token`, but for DeltaNet's small convolution."""
     products: float = (1 + model.mtp_num_layers) * model.vocab_size * model.emb_dim
     products += sum(count * (part.matrices - part.unvisited) for count, part in _parts(model))
-    windows = [model.window(layer) for layer, mixer in enumerate(_mixers(model)) if mixer == "A"]
-    for window in windows + [0] * model.mtp_num_layers:
+    for window in _windows(model):
         span = min(window or length, length)
         keys_seen = span - span**2 / (2 * length)
-        products += model.num_query_heads * (model.qk_head_dim + model.value_head_dim) * keys_seen
+        shape = model.attention_shape(is_local=window > 0)
+        products += model.num_query_heads * (shape.key_dim + shape.value_dim) * keys_seen
     state = model.gdn_num_value_heads * model.gdn_key_head_dim * model.gdn_value_head_dim
     return 6.0 * (products + 3 * state * _mixers(model).count("D"))
 
@@ -43,14 +44,21 @@ def _mixers(model: ModelConfig) -> str:
     return (model.mixer_pattern * model.num_layers)[: model.num_layers]
 
 
+def _windows(model: ModelConfig) -> list[int]:
+    """Of each layer that attends."""
+    windows = [model.window(layer) for layer, mixer in enumerate(_mixers(model)) if mixer == "A"]
+    return windows + [0] * model.mtp_num_layers
+
+
 def _parts(model: ModelConfig) -> list[tuple[int, _Part]]:
     """Each kind of part, after how many of it the model has."""
     width, layers = model.emb_dim, model.num_layers + model.mtp_num_layers
     delta_nets = _mixers(model).count("D")
     dense = model.first_num_dense_layers if model.num_experts > 1 else layers
-    attention = _latent_attention if model.attention_type == "mla" else _attention
+    local = sum(window > 0 for window in _windows(model))
     return [
-        (layers - delta_nets, attention(model)),
+        (local, _attention(model, is_local=True)),
+        (layers - delta_nets - local, _attention(model, is_local=False)),
         (delta_nets, _delta_net(model)),
         (dense, _mlp(model, model.dense_mlp_dim)),
         (layers - dense, _experts(model)),
@@ -62,10 +70,13 @@ def _norm(model: ModelConfig, width: int) -> int:
     return 2 * width if model.normalization_type == "layernorm" else width
 
 
-def _attention(model: ModelConfig) -> _Part:
-    queries, keys = model.num_query_heads * model.head_dim, model.num_kv_heads * model.head_dim
-    projected = queries * (1 + model.attention_output_gate) + 2 * keys
-    normalized = queries + keys if model.qk_norm_across_heads else 2 * model.head_dim
+def _attention(model: ModelConfig, is_local: bool) -> _Part:
+    if model.attention_type == "mla":
+        return _latent_attention(model)
+    shape = model.attention_shape(is_local)
+    queries, keys = model.num_query_heads * shape.key_dim, shape.kv_heads * shape.key_dim
+    projected = queries * (1 + model.attention_output_gate) + keys * (1 if shape.shares_kv else 2)
+    normalized = queries + keys if model.qk_norm_across_heads else 2 * shape.key_dim
     vectors = model.attention_bias * projected + model.use_qk_norm * _norm(model, normalized)
     return _Part(model.emb_dim * (projected + queries), vectors + _sinks_and_output_bias(model))
 
@@ -110,8 +121,11 @@ def _experts(model: ModelConfig) -> _Part:
         _mlp(model, model.shared_mlp_dim),
     )
     router = model.emb_dim * (count + model.shared_expert_gate)
+    each_expert = expert.vectors + model.mlp_bias + model.routed_bias + model.use_per_expert_scale
+    # Five, of which one takes the place of the layer's own.
+    norms = model.separate_expert_norms * (5 - model.use_pre_norm) * _norm(model, model.emb_dim)
     return _Part(
         matrices=router + count * expert.matrices + shared.matrices,
-        vectors=count * (expert.vectors + model.mlp_bias + model.routed_bias) + shared.vectors,
+        vectors=count * each_expert + shared.vectors + norms,
         unvisited=(count - model.num_experts_per_tok) * expert.matrices,
     )

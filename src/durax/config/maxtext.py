@@ -24,6 +24,8 @@ _FP8_RECIPES = """
 """.split()
 _OTHER_LOADERS = ("tfds", "c4_mlperf", "olmo_grain")
 _ROUTER_KEYS = ("routed_score_func", "routed_scaling_factor", "routed_bias", "n_routing_groups")
+# Defaults that MaxText's own preset would replace.
+_REPLACED_BY_PRESETS = (("decoder_block", "llama2"), ("v_norm_with_scale", "true"))
 _MOST_NAMED = 20
 
 
@@ -105,10 +107,10 @@ def _judge_foreign_keys(foreign: Settings, settings: Settings, translation: Tran
 
 def _is_neutral(key: str, rule: KeyRule, foreign: Settings, settings: Settings) -> bool:
     value = _plain(foreign[key].value)
+    if (key, value) in _REPLACED_BY_PRESETS and is_its_base_file(foreign):
+        return True
     if key != "decoder_block":
         return value in rule.neutral_values or _holds(rule.unless, settings)
-    if value == "llama2" and is_its_base_file(foreign):
-        return True  # the default, which MaxText's preset would replace
     return value == str(_block_of_command(foreign, settings)).partition("/")[0]
 
 

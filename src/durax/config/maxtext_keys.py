@@ -64,7 +64,8 @@ def keys_not_followed(block: str, is_tied: bool, rope_type: str, *kinds: str) ->
     for kind in kinds:
         for key, listed in _tables()["followed_by"][kind].items():
             blocks = listed.split()
-            is_followed = block not in blocks if "not" in blocks else block in blocks
+            is_listed = block in blocks or block.partition("/")[0] in blocks
+            is_followed = not is_listed if "not" in blocks else is_listed
             if not is_followed:
                 keys.append(key)
     if not is_tied:

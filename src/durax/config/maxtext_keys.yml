@@ -69,8 +69,12 @@ refused:
     keys:
       decode_sampling_strategy=greedy decode_sampling_nucleus_p=-1 decode_sampling_top_k
       decode_sampling_temperature=1
-  - advice: Use use_qk_norm or attn_logits_soft_cap
-    keys: use_qk_clip
+  - advice: The values' norm has no scale; remove the key
+    unless: use_v_norm=false
+    keys: v_norm_with_scale
+  - advice: Local layers rotate whole heads; remove the key
+    unless: use_v_norm=false  # MaxText reads it for Gemma 4 alone
+    keys: local_rope_proportion=1
   - advice: Use sliding_window_size and sliding_window_pattern
     keys: chunk_attn_window_size
   - advice: Use rope_type, rope_max_timescale and local_rope_max_timescale
@@ -85,8 +89,8 @@ refused:
     keys: decoder_block
   - advice: The decoder has no such option. Bring your own with attention_factory or mlp_factory
     keys:
-      attention_output_dim=-1 global_head_dim global_num_kv_heads share_kv_projections
-      qk_norm_with_scale=true use_qk_norm_in_gdn=true hidden_size_per_layer_input
+      attention_output_dim=-1 qk_norm_with_scale=true use_qk_norm_in_gdn=true
+      hidden_size_per_layer_input
       num_kv_shared_layers use_double_wide_mlp moba use_indexer o_lora_rank compress_ratios
       first_num_hash_layers moe_expert_input_dim=-1 moe_router_input_dim=-1 temperature_tuning
       mhc_expansion_rate=1 engram_layers use_ple_layer full_attn_layers routed_expert_hidden_size
@@ -365,14 +369,14 @@ without_effect:
     encoder_ffn_dim_for_audio encoder_layers_for_audio engram engram_head_dim engram_kernel_size
     engram_max_ngram_size engram_num_heads engram_seed engram_vocab_bases eval_audio_column
     eval_image_column formatting_func_kwargs freeze_audio_encoder_params
-    freeze_vision_encoder_params gdn_output_gate_activation global_rope_proportion hc_count
+    freeze_vision_encoder_params gdn_output_gate_activation hc_count
     hc_lowrank heads_per_ngram hidden_size_for_vit image_path image_placeholder image_size_for_vit
     index_head_dim index_kv_heads index_n_heads index_select_block_size index_select_budget
     index_share_pattern indexer_approx_top_k_recall indexer_cutoff_threshold indexer_head_dim
     indexer_loss_scaling_factor indexer_mask_exact_topk indexer_n_heads indexer_rope_interleave
     indexer_sparse_training indexer_topk indexer_use_approx_top_k intermediate_size_for_vit
     kda_chunk_size kda_compute_dtype kda_gate_lower_bound kda_kernel kda_lower_bound
-    kda_max_num_segments kda_tokamax_implementation kda_tokamax_remat_safe local_rope_proportion
+    kda_max_num_segments kda_tokamax_implementation kda_tokamax_remat_safe
     lti_layer_indices lti_use_general_linear_map make_ngram_vocab_size_divisible_by
     max_num_images_per_example max_sample_len_for_audio max_source_positions_for_audio
     max_timescale_for_audio mhc_pallas_kernel_bwd_block_size
@@ -394,14 +398,14 @@ without_effect:
     output_dim_for_audio packing_max_segments_per_sample patch_size_for_vit
     pixel_shuffle_ratio_for_vit ple_conv_kernel_size ple_embed_dim ple_eos_token_id ple_layer_id
     ple_seed posemb_type_for_vit position_id_per_seconds projector_dropout_for_vit
-    projector_input_dim_for_vit projector_output_dim_for_vit prune_shared_indexers qk_clip_threshold
+    projector_input_dim_for_vit projector_output_dim_for_vit prune_shared_indexers
     qsa_attention_kernel qsa_indexer_mask remat_policy_for_vit rope_theta_for_vit
     scale_embedding_for_audio short_conv_kernel_size sinkhorn_iterations spatial_merge_size_for_vit
     split_ngram_parts synthetic_image_height_range
     synthetic_image_width_range synthetic_num_images_per_example_range temporal_patch_size_for_vit
     tile_size_for_vit train_audio_column train_image_column use_audio_in_video
     use_csa_streamindex_kernel use_csa_vmap_selection_mask use_index_share use_mhc_pallas_kernel
-    use_sequential_layers v_norm_with_scale video_max_grid_h video_max_grid_t video_max_grid_w
+    use_sequential_layers video_max_grid_h video_max_grid_t video_max_grid_w
     video_path video_placeholder vision_connector_activation vision_connector_hidden_size
     vision_connector_num_layers vision_connector_use_bias vision_encoder_block
     vision_output_dim_for_vit vision_output_length vision_projector_type vocab_size_per_layer_input
@@ -410,7 +414,7 @@ without_effect:
 # ---- Keys that Durax shares with MaxText
 
 # MaxText's decoder_block, by the start of a preset's name. The first match counts. A slash marks a
-# variant that MaxText tells by model_name.
+# variant that MaxText tells by model_name. Below, a block stands for its variants too.
 blocks:
   default: llama2
   llama3.1: llama2/3.1
@@ -418,6 +422,9 @@ blocks:
   mistral: mistral
   mixtral: mixtral
   qwen2.5: qwen2
+  qwen3.5-35b: qwen3_5/moe
+  qwen3.5-397b: qwen3_5/moe
+  qwen3.5: qwen3_5
   qwen3-next: qwen3_next
   qwen3-30b: qwen3_moe
   qwen3-235b: qwen3_moe
@@ -425,6 +432,8 @@ blocks:
   qwen3: qwen3
   gemma2: gemma2
   gemma3: gemma3
+  gemma4-26b: gemma4/moe
+  gemma4: gemma4
   olmo3: olmo3
   gpt-oss: gpt_oss
   deepseek2: deepseek/2
@@ -441,25 +450,29 @@ followed_by:
     attention_type: ""
     mlp_bias: ""
     use_qk_norm: qwen2 qwen3 qwen3_moe
-    use_post_attn_norm: gemma2 gemma3
-    use_post_ffw_norm: gemma2 gemma3
-    num_experts: mixtral qwen3_moe qwen3_next gpt_oss deepseek/2 deepseek/3
+    use_post_attn_norm: gemma2 gemma3 gemma4
+    use_post_ffw_norm: gemma2 gemma3 gemma4
+    global_head_dim: gemma4
+    global_num_kv_heads: gemma4
+    share_kv_projections: gemma4
+    num_experts: mixtral qwen3_moe qwen3_next qwen3_5/moe gemma4/moe gpt_oss deepseek/2 deepseek/3
     first_num_dense_layers: deepseek/2 deepseek/3
-    shared_experts: deepseek/2 deepseek/3
+    shared_experts: gemma4/moe deepseek/2 deepseek/3
     routed_bias: deepseek/3
   # Nothing in a checkpoint shows these.
   arithmetic:
-    attn_logits_soft_cap: llama2 llama2/3.1 gemma2 gemma3 deepseek/2 deepseek/3
-    sliding_window_size: gemma2 gemma3 olmo3 gpt_oss
-    logits_via_embedding: not gemma2 gemma3
-    normalize_embedding_logits: not gemma2 gemma3
+    attn_logits_soft_cap: llama2 gemma2 gemma3 gemma4 deepseek/2 deepseek/3
+    sliding_window_size: gemma2 gemma3 gemma4 olmo3 gpt_oss
+    logits_via_embedding: not gemma2 gemma3 gemma4
+    normalize_embedding_logits: not gemma2 gemma3 gemma4
     mlp_activations: not gpt_oss
     mlp_activations_limit: gpt_oss
-    rope_type: not llama2/3.1 gemma3 qwen3_next deepseek/2 deepseek/3
-    rope_max_timescale: not olmo3
+    rope_type: not llama2/3.1 gemma3 gemma4 qwen3_next qwen3_5 deepseek/2 deepseek/3
+    rope_max_timescale: not olmo3 gemma4
     max_position_embeddings: not deepseek/2 deepseek/3  # there it switches mscale on and off
-    local_rope_max_timescale: gemma3
-    partial_rotary_factor: qwen3_next
+    local_rope_max_timescale: gemma3 gemma4
+    global_rope_proportion: gemma4
+    partial_rotary_factor: qwen3_next qwen3_5
     nope_layer_interval: ""
     routed_score_func: ""
     routed_scaling_factor: deepseek/2 deepseek/3

@@ -1,6 +1,6 @@
 """The model's keys, and the sizes that follow from them."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import Field
 
@@ -10,6 +10,7 @@ from durax.config.values import (
     Decay,
     Fraction,
     NonNegative,
+    OrEmpty,
     OrUnset,
     OrZero,
     Positive,
@@ -26,6 +27,14 @@ Activation = Literal[
 ]
 
 
+class AttentionShape(NamedTuple):
+    kv_heads: int
+    key_dim: int  # of a query too
+    value_dim: int
+    rotary_dim: int  # how many numbers of a query or key are rotated
+    shares_kv: bool = False
+
+
 class ModelConfig(Section):
     model_name: Text
     global_parameter_scale: Size
@@ -35,6 +44,9 @@ class ModelConfig(Section):
     base_num_query_heads: Size
     base_num_kv_heads: Size
     head_dim: Size
+    global_num_kv_heads: Annotated[Count, OrZero]
+    global_head_dim: Annotated[Count, OrZero]
+    share_kv_projections: bool
     vocab_size: SizeOrAuto
     mlp_activations: Annotated[tuple[Activation, ...], Field(min_length=1, max_length=2), AsList]
     mlp_bias: bool
@@ -48,9 +60,11 @@ class ModelConfig(Section):
     normalization_unit_offset: bool
     use_qk_norm: bool
     qk_norm_across_heads: bool
+    use_v_norm: bool
     use_pre_norm: bool
     use_post_attn_norm: bool
     use_post_ffw_norm: bool
+    use_layer_scalar: bool
     attention_bias: bool
     attention_output_bias: bool
     attention_sink: bool
@@ -74,9 +88,10 @@ class ModelConfig(Section):
     gdn_conv_kernel_dim: Size
     gdn_chunk_size: Size
     rope_type: Annotated[
-        Literal["default", "llama3.1", "yarn", "none"], synonyms(llama3="llama3.1")
+        Literal["default", "llama3.1", "yarn", "proportional", "none"], synonyms(llama3="llama3.1")
     ]
     partial_rotary_factor: Annotated[Fraction, Field(gt=0)]
+    global_rope_proportion: Annotated[Fraction, Field(gt=0)]
     nope_layer_interval: SizeOrAuto
     rope_interleave: bool
     rope_max_timescale: Positive
@@ -94,6 +109,7 @@ class ModelConfig(Section):
     rope_attention_scaling: bool
     mscale: NonNegative
     max_position_embeddings: Annotated[Size | None, OrUnset]
+    hf_model_type: Annotated[Literal["", "qwen3_5"], OrEmpty]
     dropout_rate: Decay
     dense_init_scale: Positive
     zero_init_output_projections: bool
@@ -107,6 +123,8 @@ class ModelConfig(Section):
     shared_experts: Annotated[Count, OrZero, synonyms(false="0")]
     base_shared_expert_mlp_dim: SizeOrAuto
     shared_expert_gate: bool
+    separate_expert_norms: bool
+    use_per_expert_scale: bool
     routed_score_func: Annotated[Literal["softmax", "sigmoid"], synonyms(**{"": "softmax"})]
     routed_scaling_factor: Positive
     routed_bias: bool
@@ -145,7 +163,8 @@ class ModelConfig(Section):
     def shared_mlp_dim(self) -> int:
         """Hidden width of all the shared experts together, which compute as one MLP."""
         own_width = self.base_shared_expert_mlp_dim * self._growth(0)
-        return self.shared_experts * (own_width if own_width > 0 else self.mlp_dim)
+        usual_width = self.dense_mlp_dim if self.separate_expert_norms else self.mlp_dim
+        return self.shared_experts * (own_width if own_width > 0 else usual_width)
 
     @property
     def qk_head_dim(self) -> int:
@@ -156,12 +175,21 @@ class ModelConfig(Section):
     def value_head_dim(self) -> int:
         return self.v_head_dim if self.attention_type == "mla" else self.head_dim
 
-    @property
-    def rotary_dim(self) -> int:
-        """How many numbers of a query or key head are rotated."""
+    def attention_shape(self, is_local: bool) -> AttentionShape:
+        """The heads of the layers with a window, or of those without."""
         if self.attention_type == "mla":
-            return self.qk_rope_head_dim
-        return int(self.head_dim * self.partial_rotary_factor)
+            widths = self.qk_head_dim, self.v_head_dim, self.qk_rope_head_dim
+            return AttentionShape(self.num_query_heads, *widths)
+        kv_heads, width, shares_kv = self.num_kv_heads, self.head_dim, False
+        if not is_local:
+            kv_heads, width = self.global_num_kv_heads or kv_heads, self.global_head_dim or width
+            shares_kv = self.share_kv_projections
+        rotated = int(width * self.partial_rotary_factor)
+        return AttentionShape(kv_heads, width, width, rotated, shares_kv)
+
+    @property
+    def has_two_attention_shapes(self) -> bool:
+        return self.attention_shape(is_local=True) != self.attention_shape(is_local=False)
 
     @property
     def emb_dim(self) -> int:
@@ -181,6 +209,7 @@ class ModelConfig(Section):
 _NOT_ARCHITECTURE = (
     "model_name",
     "max_position_embeddings",
+    "hf_model_type",
     "dropout_rate",
     "dense_init_scale",
     "load_balance_loss_weight",
@@ -194,6 +223,5 @@ _NOT_ARCHITECTURE = (
 ARCHITECTURE_KEYS = tuple(key for key in ModelConfig.model_fields if key not in _NOT_ARCHITECTURE)
 # These shape no array, so a phase may change them, and so may whoever loads weights.
 _YARN_KEYS = ("original_max_position_embeddings", "beta_fast", "beta_slow", "mscale")
-ROPE_KEYS = tuple(
-    key for key in ARCHITECTURE_KEYS if key.startswith(("rope_", "local_rope_", *_YARN_KEYS))
-)
+_ROPE_PREFIXES = ("rope_", "local_rope_", "global_rope_", *_YARN_KEYS)
+ROPE_KEYS = tuple(key for key in ARCHITECTURE_KEYS if key.startswith(_ROPE_PREFIXES))

@@ -192,6 +192,8 @@ class OptimizerConfig(Section):
     muon_beta: Decay
     muon_weight_decay: NonNegative
     muon_consistent_rms: Annotated[Positive | None, OrNone]
+    use_qk_clip: bool
+    qk_clip_threshold: Positive
     sgd_momentum: Decay
     gradient_clipping_threshold: Annotated[NonNegative, OrZero]
     z_loss_multiplier: NonNegative

@@ -20,7 +20,7 @@ SHAPE_KEYS = """
     head_dim query_pre_attn_scalar q_lora_rank kv_lora_rank qk_nope_head_dim qk_rope_head_dim
     v_head_dim gdn_num_key_heads gdn_num_value_heads gdn_key_head_dim gdn_value_head_dim
     num_experts num_experts_per_tok base_moe_mlp_dim base_shared_expert_mlp_dim
-    first_num_dense_layers
+    first_num_dense_layers global_head_dim global_num_kv_heads
 """.split()
 
 _NARROWEST, _WIDEST_HEAD, _FEWEST_EXPERTS = 8, 128, 16
@@ -115,13 +115,23 @@ class _Rule:
             model = self._with_head_widths(model, growth, *keys)
         else:
             model = self._with_head_widths(model, self._growth(model), "head_dim")
-        if scalar := family.query_pre_attn_scalar:
+        if (scalar := family.query_pre_attn_scalar) and scalar != 1:  # 1 turns the division off
             model = self._with(
                 model, query_pre_attn_scalar=scalar * model.head_dim / family.head_dim
             )
         width = family.base_num_query_heads * family.value_head_dim * self._growth(model)
         keys = "base_num_query_heads", "base_num_kv_heads"
-        return self._with_heads(model, width / model.value_head_dim, *keys)
+        return self._with_global_heads(self._with_heads(model, width / model.value_head_dim, *keys))
+
+    def _with_global_heads(self, model: ModelConfig) -> ModelConfig:
+        """Where the family gives its global layers other heads, they follow the local ones."""
+        family = self.family
+        width = family.global_head_dim * model.head_dim // family.head_dim
+        model = self._with(model, global_head_dim=width)
+        if not family.global_num_kv_heads:
+            return model
+        count = family.global_num_kv_heads * model.base_num_kv_heads // family.base_num_kv_heads
+        return self._with(model, global_num_kv_heads=math.gcd(model.num_query_heads, count or 1))
 
     def _with_delta_net(self, model: ModelConfig) -> ModelConfig:
         family, growth = self.family, self._growth(model, "D" in self.family.mixer_pattern)

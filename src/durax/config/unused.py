@@ -44,6 +44,7 @@ _NEEDS = [
     _on("enable_diloco", "diloco_sync_period diloco_outer_lr diloco_outer_momentum"),
     _equal("lr_schedule_type", "wsd", "wsd_decay_steps_fraction wsd_decay_style"),
     _equal("opt_type", "muon", "muon_beta muon_weight_decay muon_consistent_rms"),
+    _on("use_qk_clip", "qk_clip_threshold"),
     _equal("opt_type", "sgd", "sgd_momentum"),
     _Need(
         "the built-in adamw or muon",
@@ -73,6 +74,7 @@ _NEEDS = [
         "yarn",
         "rope_factor original_max_position_embeddings beta_fast beta_slow mscale",
     ),
+    _equal("rope_type", "proportional", "global_rope_proportion"),
     _equal(
         "attention_type",
         "mla",

@@ -139,6 +139,8 @@ def mesh_conflicts(config: Sections, shape: dict[str, int]) -> Conflicts:
         splits.insert(0, ("tensor", model.num_query_heads, "base_num_query_heads"))
     else:
         splits.insert(0, ("tensor", model.num_kv_heads, "base_num_kv_heads"))
+    if model.global_num_kv_heads:
+        splits.append(("tensor", model.global_num_kv_heads, "global_num_kv_heads"))
     if model.first_num_dense_layers:
         splits.append(("tensor", model.dense_mlp_dim, "base_mlp_dim"))
     if "D" in model.mixer_pattern:
@@ -165,9 +167,21 @@ def _optimizer(config: Sections) -> Conflicts:
                 yield f"`{pattern}` is no regular expression: {error}", key
     if config.model.mup_base_emb_dim and optimizer.opt_type not in ("adamw", "muon"):
         yield "its rules are known for adamw and muon only", "mup_base_emb_dim", "opt_type"
+    if optimizer.use_qk_clip:
+        yield from _qk_clip(config)
     if config.execution.weight_dtype == "float16":
         problem = "Adam's moments underflow in float16. Use dtype=float16 with float32 weights"
         yield problem, "weight_dtype"
+
+
+def _qk_clip(config: Sections) -> Conflicts:
+    if config.model.use_qk_norm:
+        problem = "the norms would undo the clipping, and they bound the scores. Set only one"
+        yield problem, "use_qk_clip", "use_qk_norm"
+    if config.plugins.attention_factory:
+        yield "it needs Durax's own attention", "use_qk_clip", "attention_factory"
+    if "A" not in config.model.mixer_pattern[: config.model.num_layers]:
+        yield "no layer has attention", "use_qk_clip", "mixer_pattern"
 
 
 def _data(config: Sections) -> Conflicts:
@@ -269,8 +283,16 @@ def _mixers(model: ModelConfig) -> Conflicts:
     if model.num_query_heads % model.num_kv_heads:
         problem = "the key-value heads should divide the query heads"
         yield problem, "base_num_query_heads", "base_num_kv_heads"
-    if model.attention_type == "mla" and model.use_qk_norm:
-        yield "latent attention normalizes its latents instead", "use_qk_norm", "attention_type"
+    if model.num_query_heads % (model.global_num_kv_heads or 1):
+        problem = "the key-value heads should divide the query heads"
+        yield problem, "base_num_query_heads", "global_num_kv_heads"
+    if model.attention_type == "mla":
+        for key in ("use_qk_norm", "use_v_norm"):
+            if getattr(model, key):
+                yield "latent attention normalizes its latents instead", key, "attention_type"
+        for key in ("global_num_kv_heads", "global_head_dim", "share_kv_projections"):
+            if getattr(model, key):
+                yield "latent attention has the same heads in every layer", key, "attention_type"
     if model.qk_norm_across_heads and not model.use_qk_norm:
         yield "this needs use_qk_norm=true", "qk_norm_across_heads", "use_qk_norm"
     if "D" in model.mixer_pattern and model.gdn_num_value_heads % model.gdn_num_key_heads:
@@ -280,11 +302,13 @@ def _mixers(model: ModelConfig) -> Conflicts:
 
 def _rotation(model: ModelConfig) -> Conflicts:
     is_latent = model.attention_type == "mla"
-    if model.rope_type != "none" and (model.rotary_dim % 2 or not model.rotary_dim):
-        keys = ["qk_rope_head_dim" if is_latent else "head_dim"]
-        if model.partial_rotary_factor != 1:
-            keys.append("partial_rotary_factor")
-        yield "rotary positions need an even head width", *keys
+    shapes = {"qk_rope_head_dim" if is_latent else "head_dim": model.attention_shape(is_local=True)}
+    if model.global_head_dim:
+        shapes["global_head_dim"] = model.attention_shape(is_local=False)
+    for key, shape in shapes.items():
+        if model.rope_type != "none" and (shape.rotary_dim % 2 or not shape.rotary_dim):
+            factor = ["partial_rotary_factor"] if model.partial_rotary_factor != 1 else []
+            yield "rotary positions need an even head width", key, *factor
     if is_latent and model.partial_rotary_factor != 1:
         problem = "latent attention rotates qk_rope_head_dim numbers"
         yield problem, "partial_rotary_factor", "attention_type"
@@ -300,14 +324,15 @@ def _experts(model: ModelConfig) -> Conflicts:
         yield "a token can't visit more experts than exist", "num_experts_per_tok", "num_experts"
     if model.num_experts == 1:
         keys = ("first_num_dense_layers", "shared_experts", "routed_bias", "use_random_routing")
-        for key in keys:
+        for key in (*keys, "use_per_expert_scale"):
             if getattr(model, key):
                 yield "this needs num_experts above 1", key, "num_experts"
     elif model.first_num_dense_layers >= model.num_layers:
         problem = "no layer is left for the experts"
         yield problem, "first_num_dense_layers", "base_num_decoder_layers"
-    if model.shared_expert_gate and not model.shared_experts:
-        yield "this needs shared_experts above 0", "shared_expert_gate", "shared_experts"
+    for key in ("shared_expert_gate", "separate_expert_norms"):
+        if getattr(model, key) and not model.shared_experts:
+            yield "this needs shared_experts above 0", key, "shared_experts"
     if model.routed_bias_update_rate and not model.routed_bias:
         yield "this needs routed_bias=true", "routed_bias_update_rate", "routed_bias"
 

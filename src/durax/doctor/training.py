@@ -44,12 +44,12 @@ def kernels(config: Config, mesh: Mesh) -> Iterator[Check]:
     """Each that could serve this model here."""
     device, options = mesh.local_devices[0], compiler_options(mesh)
     dtype, asked = arithmetic_type(config.execution, mesh), config.execution
-    attention = AttentionJob.of(config, mesh.shape, dtype)
-    to_try: list[tuple[Job, str]] = [
-        (attention, kernel) for kernel in attention.candidates(device.platform)
-    ]
-    if asked.attention in ("splash", "triton") and (attention, asked.attention) not in to_try:
-        to_try.append((attention, asked.attention))
+    to_try: list[tuple[Job, str]] = []
+    for is_local in (True, False) if config.model.has_two_attention_shapes else (True,):
+        attention = AttentionJob.of(config, mesh.shape, dtype, is_local)
+        to_try += [(attention, kernel) for kernel in attention.candidates(device.platform)]
+        if asked.attention in ("splash", "triton") and (attention, asked.attention) not in to_try:
+            to_try.append((attention, asked.attention))
     if config.model.num_experts > 1:
         experts = ExpertsJob.of(config, dtype)
         to_try += [(experts, kernel) for kernel in experts.candidates(device.platform)]

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from durax.kernels.xla_attention import largest_score_of_each_query
 from durax.parallel.sharding import mesh_axes, on_each_shard, spec
 
 # A kernel is the function `NAME_attention` in the module `NAME_attention`, apart from these.
@@ -32,11 +33,30 @@ def attention(
     def attend(query: Any, key: Any, value: Any, segment_ids: Any, sinks: Any) -> jax.Array:
         return chosen(query, key, value, segment_ids, window=window, soft_cap=soft_cap, sinks=sinks)
 
+    return _on_each_device(attend)(query, key, value, segment_ids, sinks)
+
+
+def largest_scores(
+    query: jax.Array, key: jax.Array, segment_ids: jax.Array, window: int
+) -> jax.Array:  # [batch, heads, length]
+    """Each query's largest score among the keys that it sees, before any soft cap.
+
+    Fused kernels don't give it, so this computes the scores once more. It has no gradient.
+    """
+
+    def measure(query: Any, key: Any, value: Any, segment_ids: Any, sinks: Any) -> jax.Array:
+        return largest_score_of_each_query(query, key, segment_ids, window)
+
+    query, key = jax.lax.stop_gradient((query, key))
+    return _on_each_device(measure)(query, key, key, segment_ids, None)[..., 0]
+
+
+def _on_each_device(attend: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
     context_axes = mesh_axes("length")
     shard = functools.partial(_on_whole_rows, attend, context_axes) if context_axes else attend
     piece = spec("batch", "heads", "length", None)
     in_specs = (piece, piece, piece, spec("batch", None), spec("heads"))
-    return on_each_shard(shard, in_specs, piece)(query, key, value, segment_ids, sinks)
+    return on_each_shard(shard, in_specs, piece)
 
 
 def _on_whole_rows(

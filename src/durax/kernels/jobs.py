@@ -45,18 +45,24 @@ class AttentionJob:
     size: tuple[int, int, int]  # one device's rows, key-value heads and length
 
     @classmethod
-    def of(cls, config: Config, mesh: Mapping[str, int], dtype: Any) -> "AttentionJob":
+    def of(
+        cls, config: Config, mesh: Mapping[str, int], dtype: Any, is_local: bool = True
+    ) -> "AttentionJob":
+        """`is_local` picks the layers, where those with a window and those without differ."""
         model = config.model
-        kv_heads = model.num_query_heads if model.attention_type == "mla" else model.num_kv_heads
+        shape = model.attention_shape(is_local)
+        kv_heads, has_window = shape.kv_heads, {is_local}
+        if not model.has_two_attention_shapes:
+            has_window = {model.window(layer) > 0 for layer in range(model.num_layers)}
         rows = math.ceil(rows_per_device(config.execution, mesh) * mesh["tensor"] * mesh["context"])
         own_heads = -(-kv_heads // (mesh["tensor"] * mesh["context"]))
         return cls(
             dtype=jnp.dtype(dtype).name,
             precision=config.execution.matmul_precision,
             group=model.num_query_heads // kv_heads,
-            head_dim=model.qk_head_dim,
-            value_dim=model.value_head_dim,
-            has_window=tuple(sorted({model.window(i) > 0 for i in range(model.num_layers)})),
+            head_dim=shape.key_dim,
+            value_dim=shape.value_dim,
+            has_window=tuple(sorted(has_window)),
             soft_cap=model.attn_logits_soft_cap,
             has_sinks=model.attention_sink,
             is_packed=config.data.packing and config.data.dataset_type != "synthetic",

@@ -74,20 +74,54 @@ def blockwise_attention(
     A query sees one unbroken span of keys, which ends at itself. Only the blocks that some span
     touches are visited, so the causal half, a window's outside and other documents cost nothing.
     """
+    block = min(query.shape[2], block)
+    queries, first = _query_blocks(query, key.shape[1], segment_ids, window, block)
+    if sinks is not None:
+        sinks = jnp.repeat(sinks.astype(jnp.float32), block).reshape(key.shape[1], -1, 1)
+    out = _attend(queries, _in_blocks(key, block), _in_blocks(value, block), sinks, first, soft_cap)
+    return _from_blocks(out, query.shape, block)
+
+
+def largest_score_of_each_query(
+    query: jax.Array, key: jax.Array, segment_ids: jax.Array, window: int, block: int = 512
+) -> jax.Array:  # [batch, heads, length, 1]
+    """It visits the blocks that `blockwise_attention` would."""
+    block = min(query.shape[2], block)
+    queries, first = _query_blocks(query, key.shape[1], segment_ids, window, block)
+    keys = _in_blocks(key, block)
+
+    def query_block(inputs: Any) -> jax.Array:
+        at, q, starts = inputs
+
+        def key_block(index: Any, peak: jax.Array) -> jax.Array:
+            scores = _hide(_product("bhqd,bhkd->bhqk", q, keys[index]), starts, at, index)
+            return jnp.maximum(peak, scores.max(-1, keepdims=True))
+
+        return _over_seen_blocks(key_block, starts, at, block, jnp.full((*q.shape[:-1], 1), HIDDEN))
+
+    peaks = jax.lax.map(query_block, (jnp.arange(len(queries)), queries, first))
+    return _from_blocks(peaks, query.shape, block)
+
+
+def _query_blocks(
+    query: jax.Array, kv_heads: int, segment_ids: jax.Array, window: int, block: int
+) -> tuple[jax.Array, jax.Array]:
+    """The queries as `_attend` takes them, and the first key that each of them sees."""
     batch, heads, length, head_dim = query.shape
-    block = min(length, block)
     index = jnp.arange(length)
     first = jax.lax.cummax(jnp.where(jnp.diff(segment_ids, prepend=0) != 0, index, 0), axis=1)
     if window:
         first = jnp.maximum(first, index - window + 1)
     # The queries that share a key-value head become the rows of one product.
-    group = heads // key.shape[1]
+    group = heads // kv_heads
     first = jnp.tile(_in_blocks(first[..., None], block, "edge")[..., 0], group)
     queries = _in_blocks(query, block).reshape(len(first), batch, -1, group * block, head_dim)
-    if sinks is not None:
-        sinks = jnp.repeat(sinks.astype(jnp.float32), block).reshape(-1, group * block, 1)
-    out = _attend(queries, _in_blocks(key, block), _in_blocks(value, block), sinks, first, soft_cap)
-    out = jnp.moveaxis(out.reshape(-1, batch, heads, block, value.shape[-1]), 0, 2)
+    return queries, first
+
+
+def _from_blocks(out: jax.Array, query_shape: tuple[int, ...], block: int) -> jax.Array:
+    batch, heads, length, _ = query_shape
+    out = jnp.moveaxis(out.reshape(-1, batch, heads, block, out.shape[-1]), 0, 2)
     return jax.lax.collapse(out, 2, 4)[:, :, :length]
 
 

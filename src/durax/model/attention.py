@@ -4,14 +4,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
 from durax.config import ModelConfig
-from durax.kernels.attention import attention
-from durax.kernels.xla_attention import dot_product_attention
-from durax.model.blocks import Linear, Norm, new_norm, vector
-from durax.model.execution import LayerCache, LayerContext
+from durax.kernels.attention import attention, largest_scores
+from durax.kernels.xla_attention import HIDDEN, dot_product_attention
+from durax.model.blocks import Linear, Norm, new_norm, normalized, vector
+from durax.model.execution import MAX_SCORE, LayerCache, LayerContext, MixerOutput, Statistics
 from durax.model.layer_kinds import LayerKind
 from durax.model.params import HashRng
 from durax.model.rope import rotate, yarn_gain
@@ -22,40 +23,42 @@ _LATENT_EPSILON = 1e-6
 
 
 class GroupedQueryAttention(nnx.Module):
-    def __init__(self, config: ModelConfig, rng: HashRng) -> None:
-        self.config = config
-        embed, head = {"embed": config.emb_dim}, {"head_dim": config.head_dim}
+    def __init__(self, config: ModelConfig, kind: LayerKind, rng: HashRng) -> None:
+        shape = config.attention_shape(is_local=kind.window > 0)
+        self.config, self.shape = config, shape
+        embed, head = {"embed": config.emb_dim}, {"head_dim": shape.key_dim}
         # Each key-value head sits beside its queries, so tensor parallelism splits them together.
         # With an output gate, each query is followed by its gate.
-        queries = config.num_query_heads // config.num_kv_heads
-        parts = {
-            "query": queries * (2 if config.attention_output_gate else 1),
-            "key": 1,
-            "value": 1,
-        }
-        fused = {"heads": config.num_kv_heads, "fused": sum(parts.values()), **head}
+        queries = config.num_query_heads // shape.kv_heads
+        parts = {"query": queries * (2 if config.attention_output_gate else 1), "key": 1}
+        if not shape.shares_kv:
+            parts["value"] = 1
+        fused = {"heads": shape.kv_heads, "fused": sum(parts.values()), **head}
         self.qkv = Linear(config, embed, fused, rng, config.attention_bias, parts)
-        self.query_norm = _head_norm(config, config.num_query_heads)
-        self.key_norm = _head_norm(config, config.num_kv_heads)
+        self.query_norm = _head_norm(config, config.num_query_heads, shape.key_dim)
+        self.key_norm = _head_norm(config, shape.kv_heads, shape.key_dim)
         self.sinks = _new_sinks(config)
         heads = {"heads": config.num_query_heads, **head}
         self.out = Linear(config, heads, embed, rng, config.attention_output_bias, is_output=True)
 
     def __call__(
         self, x: jax.Array, context: LayerContext, kind: LayerKind, cache: LayerCache | None
-    ) -> tuple[jax.Array, LayerCache | None]:
+    ) -> MixerOutput:
         config, execution = self.config, context.execution
         qkv = constrain(self.qkv(x, execution), "batch", "length", "heads")
         qkv = checkpoint_name(qkv, "qkv_proj")
-        parts = jnp.split(qkv, [qkv.shape[3] - 2, qkv.shape[3] - 1], axis=3)
-        query, key, value = (jax.lax.collapse(part, 2, 4).swapaxes(1, 2) for part in parts)
+        parts = jnp.split(qkv, np.cumsum(self.qkv.kernel.role.parts[:-1]), axis=3)
+        query, key, *values = (jax.lax.collapse(part, 2, 4).swapaxes(1, 2) for part in parts)
+        value = key if self.shape.shares_kv else values[0]
+        if config.use_v_norm:
+            value = normalized(value, config.normalization_layer_epsilon).astype(value.dtype)
         gate = None
         if config.attention_output_gate:
             query, gate = query[:, ::2], query[:, 1::2]
         if self.query_norm and self.key_norm:
             query = self._normalized(query, self.query_norm)
             key = self._normalized(key, self.key_norm)
-        query *= (config.query_pre_attn_scalar or config.head_dim) ** -0.5
+        query *= (config.query_pre_attn_scalar or self.shape.key_dim) ** -0.5
         query, key = (rotate(part, context.rotation(kind)) for part in (query, key))
 
         if cache is not None:
@@ -63,10 +66,10 @@ class GroupedQueryAttention(nnx.Module):
                 _appended(cache[0], key, context),
                 _appended(cache[1], value, context),
             )
-        y = _attend(query, key, value, self.sinks, config, context, kind)
+        y, statistics = _attend(query, key, value, self.sinks, config, context, kind)
         if gate is not None:
             y *= jax.nn.sigmoid(gate)
-        return self.out(y.swapaxes(1, 2), execution), cache
+        return self.out(y.swapaxes(1, 2), execution), statistics, cache
 
     def _normalized(self, x: jax.Array, norm: Norm) -> jax.Array:
         if not self.config.qk_norm_across_heads:
@@ -75,17 +78,19 @@ class GroupedQueryAttention(nnx.Module):
         return norm(jax.lax.collapse(by_token, 2)).reshape(by_token.shape).swapaxes(1, 2)
 
     def empty_cache(self, rows: int, length: int, dtype: Any) -> LayerCache:
-        shape = rows, self.config.num_kv_heads, length, self.config.head_dim
+        shape = rows, self.shape.kv_heads, length, self.shape.key_dim
         return jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)
 
     def mixing_products(self, length: int, kind: LayerKind) -> float:
         return attention_products(self.config, length, kind)
 
 
-def _head_norm(config: ModelConfig, heads: int) -> Norm | None:
+def _head_norm(config: ModelConfig, heads: int, width: int) -> Norm | None:
     if not config.use_qk_norm:
         return None
-    return new_norm(config, config.head_dim * (heads if config.qk_norm_across_heads else 1))
+    # Undivided scores would start far too sharp, so the two norms begin with the usual divisor.
+    start = width**-0.25 if config.query_pre_attn_scalar == 1 else 1.0
+    return new_norm(config, width * (heads if config.qk_norm_across_heads else 1), start)
 
 
 def _new_sinks(config: ModelConfig) -> nnx.Param | None:
@@ -106,24 +111,30 @@ def _attend(
     config: ModelConfig,
     context: LayerContext,
     kind: LayerKind,
-) -> jax.Array:  # [batch, heads, length, value_head_dim]
+) -> tuple[jax.Array, Statistics]:  # [batch, heads, length, value_dim]
     options: dict[str, Any] = {
         "window": kind.window,
         "soft_cap": config.attn_logits_soft_cap,
         "sinks": None if sinks is None else jnp.float32(sinks[...]),
     }
-    if context.cache_start is None:
-        kernel = context.execution.attention
-        return attention(query, key, value, context.segment_ids, kernel=kernel, **options)
-    one_document = jnp.ones((len(key), key.shape[2]), jnp.int32)
-    return dot_product_attention(query, key, value, one_document, context.cache_start, **options)
+    if context.cache_start is not None:
+        one_document = jnp.ones((len(key), key.shape[2]), jnp.int32)
+        y = dot_product_attention(query, key, value, one_document, context.cache_start, **options)
+        return y, {}
+    kernel = context.execution.attention_kernel(kind)
+    y = attention(query, key, value, context.segment_ids, kernel=kernel, **options)
+    if not context.measures_scores:
+        return y, {}
+    scores = largest_scores(query, key, context.segment_ids, kind.window)
+    return y, {MAX_SCORE: jnp.where(context.is_token[:, None], scores, HIDDEN).max((0, 2))}
 
 
 def attention_products(config: ModelConfig, length: int, kind: LayerKind) -> float:
     """A token's multiplications by keys and values, on average over a causal row."""
     span = min(kind.window or length, length)
     keys_seen = span - span**2 / (2 * length)
-    return config.num_query_heads * (config.qk_head_dim + config.value_head_dim) * keys_seen
+    shape = config.attention_shape(is_local=kind.window > 0)
+    return config.num_query_heads * (shape.key_dim + shape.value_dim) * keys_seen
 
 
 class LatentAttention(nnx.Module):
@@ -163,7 +174,7 @@ class LatentAttention(nnx.Module):
 
     def __call__(
         self, x: jax.Array, context: LayerContext, kind: LayerKind, cache: LayerCache | None
-    ) -> tuple[jax.Array, LayerCache | None]:
+    ) -> MixerOutput:
         config, execution = self.config, context.execution
         plain_width, rank = config.qk_nope_head_dim, config.kv_lora_rank
 
@@ -191,17 +202,17 @@ class LatentAttention(nnx.Module):
             plain_key, value = jnp.split(to_heads(self.kv_up, latent), [plain_width], axis=-1)
             query = _joined(plain_query, rotary_query)
             key = _joined(plain_key, jnp.broadcast_to(rotary_key, rotary_query.shape))
-            y = _attend(query, key, value, self.sinks, config, context, kind)
+            y, statistics = _attend(query, key, value, self.sinks, config, context, kind)
         else:
             # The latent serves as one key-value head: its expansions move to the query and output.
             to_key, to_value = jnp.split(self.kv_up.kernel[...].astype(x.dtype), [plain_width], -1)
             query = _joined(jnp.einsum("bhld,rhd->bhlr", plain_query, to_key), rotary_query)
             key = _appended(cache[0], _joined(latent[:, None], rotary_key), context)
-            y = _attend(query, key, key[..., :rank], self.sinks, config, context, kind)
+            y, statistics = _attend(query, key, key[..., :rank], self.sinks, config, context, kind)
             y, cache = jnp.einsum("bhlr,rhd->bhld", y, to_value), (key,)
         if self.gate:
             y *= jax.nn.sigmoid(to_heads(self.gate, x))
-        return self.out(y.swapaxes(1, 2), execution), cache
+        return self.out(y.swapaxes(1, 2), execution), statistics, cache
 
     def _score_scale(self, kind: LayerKind) -> float:
         config = self.config

@@ -78,26 +78,41 @@ class Norm(nnx.Module):
     """RMSNorm, or LayerNorm if `centred`, over the last axis and in float32."""
 
     def __init__(
-        self, width: int, epsilon: float, unit_offset: bool = False, centred: bool = False
+        self,
+        width: int,
+        epsilon: float,
+        unit_offset: bool = False,
+        centred: bool = False,
+        start: float = 1.0,  # the first scale
     ) -> None:
         self.epsilon, self.offset = epsilon, float(unit_offset)
-        self.scale = vector({"norm": width}, 1 - self.offset)
+        self.scale = vector({"norm": width}, start - self.offset)
         self.bias = vector({"norm": width}) if centred else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
         y = x.astype(jnp.float32)
         if self.bias is not None:
             y -= y.mean(-1, keepdims=True)
-        y *= jax.lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + self.epsilon)
+        y = normalized(y, self.epsilon)
         y *= self.scale[...].astype(jnp.float32) + self.offset
         return (y if self.bias is None else y + self.bias[...]).astype(x.dtype)
 
 
-def new_norm(config: ModelConfig, width: int) -> Norm:
+def normalized(x: jax.Array, epsilon: float) -> jax.Array:
+    """In float32, with a root mean square of 1 along the last axis."""
+    x = x.astype(jnp.float32)
+    return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + epsilon)
+
+
+def new_norm(config: ModelConfig, width: int, start: float = 1.0) -> Norm:
     """The kind of norm that the config asks for."""
     centred = config.normalization_type == "layernorm"
     epsilon, unit_offset = config.normalization_layer_epsilon, config.normalization_unit_offset
-    return Norm(width, epsilon, unit_offset, centred)
+    return Norm(width, epsilon, unit_offset, centred, start)
+
+
+def through(norm: Norm | None, x: jax.Array) -> jax.Array:
+    return x if norm is None else norm(x)
 
 
 def mlp_parts(config: ModelConfig) -> Axes:

@@ -13,13 +13,19 @@ from jax.ad_checkpoint import checkpoint_name
 from durax.config import ModelConfig
 from durax.data.batch import NO_LOSS, Batch
 from durax.model.attention import GroupedQueryAttention, LatentAttention
-from durax.model.blocks import Linear, Mlp, Norm, dropout, new_norm
+from durax.model.blocks import Linear, Mlp, Norm, dropout, new_norm, through
 from durax.model.delta_net import DeltaNet
 from durax.model.embedding import Embedding, Head, logit_divisor
 from durax.model.execution import Execution, LayerCache, LayerContext, Statistics
 from durax.model.experts import Experts
-from durax.model.layer_kinds import LayerKind, layer_groups, layer_kinds
-from durax.model.params import HashRng
+from durax.model.layer_kinds import (
+    LayerKind,
+    depth_names,
+    layer_groups,
+    layer_kinds,
+    predictor_kind,
+)
+from durax.model.params import HashRng, ParamLayout
 from durax.model.rope import rotation
 from durax.model.stack import Stacks, run_layers
 from durax.parallel.sharding import constrain
@@ -47,9 +53,12 @@ class DecoderLayer(nnx.Module):
         self.attention_norm = norm_if(config.use_pre_norm)
         self.attention = _new_mixer(config, kind, replacements, rng)
         self.post_attention_norm = norm_if(config.use_post_attn_norm)
-        self.mlp_norm = norm_if(config.use_pre_norm)
+        mlp_has_own_norms = kind.has_experts and config.separate_expert_norms
+        self.mlp_norm = norm_if(config.use_pre_norm and not mlp_has_own_norms)
         self.mlp = _new_mlp(config, kind, replacements, rng)
         self.post_mlp_norm = norm_if(config.use_post_ffw_norm)
+        constant = ParamLayout((), "buffer")
+        self.scalar = nnx.Param(jnp.ones(()), role=constant) if config.use_layer_scalar else None
 
     def __call__(
         self,
@@ -60,23 +69,21 @@ class DecoderLayer(nnx.Module):
         cache: LayerCache | None,
     ) -> tuple[jax.Array, tuple[Statistics, LayerCache | None]]:
         def branch(y: jax.Array, name: str, norm: Norm | None, salt: jax.Array) -> jax.Array:
-            y = _through(norm, checkpoint_name(constrain(y, "batch", "length"), name))
+            y = through(norm, checkpoint_name(constrain(y, "batch", "length"), name))
             return dropout(y, self.dropout_rate, context.dropout_keys, salt)
 
         x = constrain(x, "batch", "length")
-        y, cache = self.attention(_through(self.attention_norm, x), context, kind, cache)
+        y, scores, cache = self.attention(through(self.attention_norm, x), context, kind, cache)
         x += branch(y, "out_proj", self.post_attention_norm, 2 * number + 1)
-        y, statistics = self.mlp(_through(self.mlp_norm, x), context, number)
+        y, statistics = self.mlp(through(self.mlp_norm, x), context, number)
         x += branch(y, "mlpwo", self.post_mlp_norm, 2 * number + 2)
+        if self.scalar is not None:
+            x = (x * jax.lax.stop_gradient(self.scalar[...])).astype(x.dtype)
 
         # The compiler drops this from programs that don't ask for it.
         mean_square = jnp.square(jnp.float32(jax.lax.stop_gradient(x))).mean(-1)
         residual_square = jnp.where(context.is_token, mean_square, 0).sum()
-        return x, (statistics | {"residual_square": residual_square}, cache)
-
-
-def _through(norm: Norm | None, x: jax.Array) -> jax.Array:
-    return x if norm is None else norm(x)
+        return x, (scores | statistics | {"residual_square": residual_square}, cache)
 
 
 def _new_mixer(
@@ -89,7 +96,7 @@ def _new_mixer(
         return replacements.attention(rng)
     if config.attention_type == "mla":
         return LatentAttention(config, rng)
-    return GroupedQueryAttention(config, rng)
+    return GroupedQueryAttention(config, kind, rng)
 
 
 def _new_mlp(config: ModelConfig, kind: LayerKind, replacements: Replacements, rng: HashRng) -> Any:
@@ -98,10 +105,6 @@ def _new_mlp(config: ModelConfig, kind: LayerKind, replacements: Replacements, r
     if replacements.mlp:
         return replacements.mlp(rng)
     return Mlp(config, config.dense_mlp_dim, rng)
-
-
-def depth_names(config: ModelConfig) -> list[str]:
-    return [f"depth_{depth}" for depth in range(1, config.mtp_num_layers + 1)]
 
 
 def looking_ahead(batch: Batch, depth: int) -> Batch:
@@ -120,8 +123,7 @@ class MultiTokenPredictor(nnx.Module):
     """
 
     def __init__(self, config: ModelConfig, replacements: Replacements, rng: HashRng) -> None:
-        width, rotates = config.emb_dim, config.rope_type != "none"
-        self.kind = LayerKind("mtp", False, config.num_experts > 1, window=0, rotates=rotates)
+        width, self.kind = config.emb_dim, predictor_kind(config)
         self.embedding_norm, self.state_norm = new_norm(config, width), new_norm(config, width)
         self.join = Linear(config, {"joined": 2 * width}, {"embed": width}, rng)
         self.layer = DecoderLayer(config, self.kind, replacements, rng)
@@ -158,6 +160,7 @@ class Decoder(nnx.Module):
         batch: Batch,
         dropout_keys: jax.Array | None = None,
         cache_start: jax.Array | int | None = None,
+        measures_scores: bool = False,
     ) -> LayerContext:
         config, (tokens, _, segment_ids, positions) = self.config, batch
         windows = {0, *(kind.window for kind in layer_kinds(config))}
@@ -165,7 +168,7 @@ class Decoder(nnx.Module):
         if config.rope_type != "none":
             rotations = {window: rotation(config, positions, window > 0) for window in windows}
         rows = tokens, positions, segment_ids, segment_ids != 0
-        return LayerContext(execution, *rows, rotations, dropout_keys, cache_start)
+        return LayerContext(execution, *rows, rotations, dropout_keys, cache_start, measures_scores)
 
     def __call__(
         self, context: LayerContext, cache: Cache | None = None

@@ -23,7 +23,7 @@ from jax.sharding import PartitionSpec
 
 from durax.config import ModelConfig
 from durax.model.blocks import Linear, Norm, random_normal, vector
-from durax.model.execution import LayerCache, LayerContext
+from durax.model.execution import LayerCache, LayerContext, MixerOutput
 from durax.model.layer_kinds import LayerKind
 from durax.model.params import HashRng, ParamLayout
 from durax.parallel.sharding import constrain, mesh_axes, on_each_shard, shard_count
@@ -58,7 +58,7 @@ class DeltaNet(nnx.Module):
 
     def __call__(
         self, x: jax.Array, context: LayerContext, kind: LayerKind, cache: LayerCache | None
-    ) -> tuple[jax.Array, LayerCache | None]:
+    ) -> MixerOutput:
         execution = context.execution
         projected = constrain(self.qkv(x, execution), "batch", "length", "heads")
         qkv, gate = jnp.split(checkpoint_name(projected, "qkv_proj"), [sum(self.widths)], axis=-1)
@@ -75,7 +75,7 @@ class DeltaNet(nnx.Module):
         y, after = self._on_whole_rows()(self._taps_by_head(), *arrays, before)
         y = constrain(y, "batch", "length", "heads")
         y = self.norm(y) * jax.nn.silu(gate.reshape(y.shape))
-        return self.out(y, execution), None if cache is None else after
+        return self.out(y, execution), {}, None if cache is None else after
 
     def _taps_by_head(self) -> jax.Array:  # [heads, channels of one, taps]
         """The parameter holds the channels of all queries, then of all keys, then of all values."""

@@ -23,8 +23,10 @@ logger = logging.getLogger(__name__)
 
 # What one layer keeps of the tokens so far, while sampling. Each array starts with the batch.
 LayerCache = tuple[jax.Array, ...]
-# Sums over a layer's tokens, by name.
+# Sums over a layer's tokens, by name. MAX_SCORE alone is a maximum, for each head.
 Statistics = dict[str, jax.Array]
+MAX_SCORE = "max_attention_score"
+MixerOutput = tuple[jax.Array, Statistics, LayerCache | None]
 
 _LONE_CPU_OPTIONS = {
     # Each large operation already uses every core, so running several at once only costs memory.
@@ -52,6 +54,7 @@ class Execution:
     pipeline_microbatches: int
     layers_per_stage: int
     compiler_options: dict[str, Any] = dataclasses.field(hash=False)
+    global_attention: str = ""  # the kernel of the layers without a window, if their heads differ
 
     @classmethod
     def choose(
@@ -72,6 +75,10 @@ class Execution:
         dtype = arithmetic_type(asked, mesh)
         attention_job = AttentionJob.of(config, mesh.shape, dtype)
         attention, grouped = chooser.attention(attention_job, earlier.get("attention")), ""
+        global_attention = ""
+        if config.model.has_two_attention_shapes:
+            global_job = AttentionJob.of(config, mesh.shape, dtype, is_local=False)
+            global_attention = chooser.attention(global_job, earlier.get("global_attention"))
         if config.model.num_experts > 1:
             grouped = chooser.fastest(ExpertsJob.of(config, dtype), earlier.get("grouped_matmul"))
         if asked.quantization and not accelerators.has_products_in(asked.quantization, device):
@@ -95,6 +102,7 @@ class Execution:
             pipeline_microbatches=asked.num_pipeline_microbatches,
             layers_per_stage=asked.num_layers_per_pipeline_stage,
             compiler_options=options,
+            global_attention=global_attention,
         )
         logger.info("Execution: %s", execution)
         return execution
@@ -102,15 +110,24 @@ class Execution:
     def record(self) -> dict[str, Any]:
         """The choices, as JSON can hold them."""
         names = "attention", "grouped_matmul", "quantization", "remat_policy", "scan_layers"
-        return {"dtype": self.dtype.name, **{name: getattr(self, name) for name in names}}
+        second = {"global_attention": self.global_attention} if self.global_attention else {}
+        return {"dtype": self.dtype.name, **{name: getattr(self, name) for name in names}, **second}
 
     def __str__(self) -> str:
         return " ".join(f"{name}={value}" for name, value in self.record().items() if value != "")
+
+    def attention_kernel(self, kind: LayerKind) -> str:
+        return self.attention if kind.window else self.global_attention or self.attention
 
     def with_remat(self, layer: Any) -> Any:
         if self.remat_policy == "none":
             return layer
         return remat.with_remat(layer, self.kept, self.scan_layers)
+
+
+def is_maximum(path: Any) -> bool:
+    """Whether the statistic at this key path is joined by its maximum, and not by its sum."""
+    return bool(path[-1] == jax.tree_util.DictKey(MAX_SCORE))
 
 
 def arithmetic_type(config: ExecutionConfig, mesh: Mesh) -> Any:
@@ -171,6 +188,7 @@ class LayerContext:
     rotations: dict[int, Rotation]  # by window
     dropout_keys: jax.Array | None = None  # [batch]
     cache_start: jax.Array | int | None = None  # the tokens that a cache already holds
+    measures_scores: bool = dataclasses.field(default=False, metadata={"static": True})
 
     def rotation(self, kind: LayerKind) -> Rotation | None:
         return self.rotations[kind.window] if kind.rotates else None

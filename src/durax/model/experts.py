@@ -13,7 +13,7 @@ from durax.config import ModelConfig
 from durax.kernels.grouped_matmul import grouped_matmul
 from durax.kernels.matmul import matmul
 from durax.kernels.rows import add_rows, take_rows
-from durax.model.blocks import Linear, Mlp, activate, mlp_parts
+from durax.model.blocks import Linear, Mlp, Norm, activate, mlp_parts, new_norm, through, vector
 from durax.model.execution import Execution, LayerContext, Statistics
 from durax.model.params import HashRng, ParamLayout, hashed
 from durax.parallel.sharding import constrain, gathered, mesh_axes, on_each_shard, spec, spec_in_use
@@ -55,21 +55,39 @@ class Experts(nnx.Module):
         self.shared_gate = (
             Linear(config, embed, {"gate": 1}, rng) if config.shared_expert_gate else None
         )
+        self.expert_scale = vector(choices, 1.0) if config.use_per_expert_scale else None
+
+        def own_norm(start: float = 1.0) -> Norm | None:
+            return new_norm(config, config.emb_dim, start) if config.separate_expert_norms else None
+
+        # The router's input is divided by this root, so it starts as any other router's does.
+        self.router_norm = own_norm(start=config.emb_dim**0.5)
+        self.routed_norm, self.post_routed_norm = own_norm(), own_norm()
+        self.shared_norm, self.post_shared_norm = own_norm(), own_norm()
 
     def __call__(
         self, x: jax.Array, context: LayerContext, layer: jax.Array
     ) -> tuple[jax.Array, Statistics]:
         # A small error in the logits picks another expert, so they stay in float32.
-        logits = self.router(x.astype(jnp.float32), context.execution, quantize=False)
+        inputs = x.astype(jnp.float32)
+        if self.router_norm:
+            inputs = self.router_norm(inputs) * self.config.emb_dim**-0.5
+        logits = self.router(inputs, context.execution, quantize=False)
         logits = constrain(logits, "batch", "length")
         bias = None if self.routing_bias is None else self.routing_bias[...]
         routes = _route(self.config, logits, bias, context, layer)
-        y = self._routed(x, routes, context.execution)
+        if self.expert_scale is not None:
+            chosen = jax.nn.one_hot(routes.choices, self.config.num_experts)
+            scales = (chosen * self.expert_scale[...]).sum(-1)
+            routes = routes._replace(weights=routes.weights * scales)
+        y = self._routed(through(self.routed_norm, x), routes, context.execution)
+        y = through(self.post_routed_norm, y)
         if self.shared:
+            x = through(self.shared_norm, x)
             shared, _ = self.shared(x, context, layer)
             if self.shared_gate:
                 shared *= jax.nn.sigmoid(self.shared_gate(x, context.execution, quantize=False))
-            y += shared
+            y += through(self.post_shared_norm, shared)
         return y, routes.statistics
 
     def _routed(self, x: jax.Array, routes: Routes, execution: Execution) -> jax.Array:

@@ -28,7 +28,19 @@ def _kind(config: ModelConfig, layer: int) -> LayerKind:
     interval = config.nope_layer_interval
     skips_rotation = interval > 0 and (layer + 1) % interval == 0
     rotates = config.rope_type != "none" and not skips_rotation
+    if config.has_two_attention_shapes and not config.window(layer):
+        prefix += "global_"
     return LayerKind(f"{prefix}layers", False, has_experts, config.window(layer), rotates)
+
+
+def predictor_kind(config: ModelConfig) -> LayerKind:
+    """Of the layers of multi-token prediction."""
+    rotates = config.rope_type != "none"
+    return LayerKind("mtp", False, config.num_experts > 1, window=0, rotates=rotates)
+
+
+def depth_names(config: ModelConfig) -> list[str]:
+    return [f"depth_{depth}" for depth in range(1, config.mtp_num_layers + 1)]
 
 
 def layer_groups(config: ModelConfig) -> dict[str, list[int]]:
@@ -37,6 +49,15 @@ def layer_groups(config: ModelConfig) -> dict[str, list[int]]:
     for layer, kind in enumerate(layer_kinds(config)):
         groups.setdefault(kind.group, []).append(layer)
     return groups
+
+
+def layers_by_path(config: ModelConfig) -> dict[str, tuple[LayerKind, list[int]]]:
+    """The kind and numbers of the layers under each path. Multi-token prediction's count on."""
+    kinds = layer_kinds(config)
+    found = {group: (kinds[numbers[0]], numbers) for group, numbers in layer_groups(config).items()}
+    for number, name in enumerate(depth_names(config), config.num_layers):
+        found[f"mtp/{name}/layer"] = predictor_kind(config), [number]
+    return found
 
 
 def period(kinds: Sequence[LayerKind]) -> int:

@@ -16,11 +16,11 @@ from durax.data.batch import Batch, has_loss
 from durax.kernels.loss import LossOptions, cross_entropy, target_scores
 from durax.kernels.token_loss import Logits
 from durax.kernels.xla_attention import soft_capped
-from durax.model.decoder import Cache, Decoder, depth_names
+from durax.model.decoder import Cache, Decoder
 from durax.model.embedding import for_the_loss
-from durax.model.execution import Execution
+from durax.model.execution import MAX_SCORE, Execution
 from durax.model.experts import rebalanced
-from durax.model.layer_kinds import layer_groups, layer_kinds
+from durax.model.layer_kinds import depth_names, layer_groups, layer_kinds
 from durax.model.params import HashRng, Params, by_name, nested, subset
 from durax.model.user_modules import load_replacements
 from durax.parallel.sharding import shardings_of, stored_array
@@ -37,6 +37,7 @@ class Model:
         self.config, self.mesh = config.model, mesh
         self.execution = execution or Execution.choose(config, mesh)
         self._precision = config.execution.matmul_precision
+        self._clips_scores = config.optimizer.use_qk_clip
         self._replacements = load_replacements(config, self.execution.dtype)
         self._outline = jax.eval_shape(self._new_decoder, 0)
         self._graph, state = nnx.split(self._outline)
@@ -47,6 +48,8 @@ class Model:
         kinds = layer_kinds(self.config) + [each.kind for each in self._outline.predictors]
         # The rows of `expert_load`. Layers of multi-token prediction count on from the last.
         self.expert_layers = [number for number, kind in enumerate(kinds) if kind.has_experts]
+        # The rows of MAX_SCORE.
+        self.attention_layers = [n for n, kind in enumerate(kinds) if not kind.has_delta_net]
 
         def stored(array: Any, layout: Any) -> jax.ShapeDtypeStruct:
             # A buffer moves in steps too small for 16 bits.
@@ -119,7 +122,8 @@ class Model:
         `lm_loss`. The others are statistics by layer.
         """
         config, decoder = self.config, self._decoder(params)
-        context = decoder.new_context(self.execution, batch, dropout_keys)
+        measures_scores = health or self._clips_scores
+        context = decoder.new_context(self.execution, batch, dropout_keys, None, measures_scores)
         state, statistics, _ = decoder(context)
         if logits_loss:
             objective, sums = logits_loss(self._factors(decoder, state), token_weight)
@@ -133,8 +137,12 @@ class Model:
             weighted, plain = self._cross_entropy(decoder, further, ahead, token_weight, 0.0)
             objective += share * weighted
             sums["mtp_loss"] = sums.get("mtp_loss", 0) + share * plain["lm_loss"]
-            statistics = jax.tree.map(lambda a, b: jnp.concatenate([a, b[None]]), statistics, more)
+            for name, row in more.items():
+                earlier = statistics.get(name, row[None][:0])
+                statistics[name] = jnp.concatenate([earlier, row[None]])
 
+        if MAX_SCORE in statistics:
+            sums[MAX_SCORE] = statistics[MAX_SCORE]
         if self.expert_layers:
             # Prompts are routed too, so this is a mean over all tokens and not over the targets.
             balance = config.load_balance_loss_weight * target_share * statistics["balance"].mean()

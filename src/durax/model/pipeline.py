@@ -22,7 +22,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, PartitionSpec
 
 from durax.config import Config
-from durax.model.execution import Execution, LayerContext
+from durax.model.execution import Execution, LayerContext, is_maximum
 from durax.model.layer_kinds import LayerKind, pattern_period
 from durax.parallel.sharding import RULES, constrain, mesh_axes, on_each_shard, shard_count, spec
 
@@ -150,10 +150,11 @@ def _run_stage(
     first = _in_transit(inputs[0]), _in_transit(jnp.zeros_like(inputs))
     (_, outputs), (turns, sums) = jax.lax.scan(tick, first, jnp.arange(schedule.ticks))
 
-    def by_block(by_tick: jax.Array) -> jax.Array:
-        return jax.lax.collapse(jax.ops.segment_sum(by_tick, turns, rounds), 0, 2)
+    def by_block(path: Any, by_tick: jax.Array) -> jax.Array:
+        join = jax.ops.segment_max if is_maximum(path) else jax.ops.segment_sum
+        return jax.lax.collapse(join(by_tick, turns, rounds), 0, 2)
 
-    return _exchanged(outputs.reshape(stages, *x.shape))[-1], jax.tree.map(by_block, sums)
+    return _exchanged(outputs.reshape(stages, *x.shape))[-1], jax.tree.map_with_path(by_block, sums)
 
 
 def _with_remat(function: Any, execution: Execution) -> Any:

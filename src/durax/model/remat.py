@@ -10,7 +10,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from durax.config import Config, ExecutionConfig, ModelConfig
 from durax.kernels.jobs import rows_per_device
-from durax.model.layer_kinds import layer_kinds
+from durax.model.layer_kinds import LayerKind, layer_kinds
 
 _ATTENTION = ("qkv_proj", "out_proj")
 # By the names that the layers and the kernels give them with `checkpoint_name`.
@@ -102,13 +102,12 @@ def layer_bytes(config: Config, mesh: Mapping[str, int], dtype: Any, policy: str
     model = config.model
     tokens = rows_per_device(config.execution, mesh) * config.execution.max_target_length
 
-    def per_token(has_delta_net: bool) -> float:
-        numbers = _numbers_per_token(model, mesh["tensor"], has_delta_net)[policy]
-        floats = _delta_rule_floats(model) if has_delta_net and policy == "none" else 0
+    def per_token(kind: LayerKind) -> float:
+        numbers = _numbers_per_token(model, mesh["tensor"], kind)[policy]
+        floats = _delta_rule_floats(model) if kind.has_delta_net and policy == "none" else 0
         return numbers * jnp.dtype(dtype).itemsize + 4 * floats
 
-    sizes = {has_delta_net: tokens * per_token(has_delta_net) for has_delta_net in (False, True)}
-    return [sizes[kind.has_delta_net] for kind in layer_kinds(model)]
+    return [tokens * per_token(kind) for kind in layer_kinds(model)]
 
 
 def _delta_rule_floats(model: ModelConfig) -> float:
@@ -119,12 +118,12 @@ def _delta_rule_floats(model: ModelConfig) -> float:
     return (7 + model.gdn_conv_kernel_dim) * channels + model.gdn_num_value_heads * each_head
 
 
-def _numbers_per_token(model: ModelConfig, tensor: int, has_delta_net: bool) -> dict[str, int]:
+def _numbers_per_token(model: ModelConfig, tensor: int, kind: LayerKind) -> dict[str, int]:
     """What a layer keeps under each policy. Tensor parallelism copies the residual stream."""
     residual = model.emb_dim * tensor
-    kv_heads = model.num_query_heads if model.attention_type == "mla" else model.num_kv_heads
-    qkv = (model.num_query_heads + kv_heads) * model.qk_head_dim + kv_heads * model.value_head_dim
-    if has_delta_net:  # queries and keys, and values and their gates
+    kv_heads, key_dim, value_dim, *_ = model.attention_shape(is_local=kind.window > 0)
+    qkv = (model.num_query_heads + kv_heads) * key_dim + kv_heads * value_dim
+    if kind.has_delta_net:  # queries and keys, and values and their gates
         keys = model.gdn_num_key_heads * model.gdn_key_head_dim
         qkv = 2 * (keys + model.gdn_num_value_heads * model.gdn_value_head_dim)
     mlp_dim = model.mlp_dim * model.num_experts_per_tok + model.shared_mlp_dim

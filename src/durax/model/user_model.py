@@ -200,9 +200,8 @@ class UserModel:
 
 def _check_settings(config: Config, mesh: Mesh, factory: Any) -> None:
     """Some settings act inside Durax's own layers, which a user's module replaces."""
-    features = [
-        k for k in ("mup_base_emb_dim", "quantization", "mtp_num_layers") if getattr(config, k)
-    ]
+    keys = "mup_base_emb_dim", "quantization", "mtp_num_layers", "use_qk_clip"
+    features = [key for key in keys if getattr(config, key)]
     if mesh.shape["pipeline"] > 1:
         features.append("pipeline parallelism")
     if features:

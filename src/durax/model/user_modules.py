@@ -15,7 +15,7 @@ from durax.config.schema import MESH_AXES
 from durax.kernels.matmul import add_bias, matmul
 from durax.model.attention import attention_products
 from durax.model.decoder import Replacements
-from durax.model.execution import LayerContext, Statistics
+from durax.model.execution import LayerContext, MixerOutput, Statistics
 from durax.model.layer_kinds import LayerKind
 from durax.model.params import HashRng, ParamLayout
 from durax.parallel.sharding import ANY, RULES
@@ -30,8 +30,8 @@ class UserAttention(nnx.Module):
 
     def __call__(
         self, x: jax.Array, context: LayerContext, kind: LayerKind, cache: None
-    ) -> tuple[jax.Array, None]:
-        return self.module(x, context.positions, context.segment_ids).astype(x.dtype), None
+    ) -> MixerOutput:
+        return self.module(x, context.positions, context.segment_ids).astype(x.dtype), {}, None
 
     def empty_cache(self, rows: int, length: int, dtype: Any) -> None:
         return None

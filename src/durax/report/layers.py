@@ -18,6 +18,7 @@ _TITLES = {
     "layers/update_norm": "Update norm",
     "layers/param_norm": "Weight norm",
     "layers/residual_rms": "Residual stream RMS",
+    "layers/max_attention_score": "Largest attention score",
     EXPERT_LOAD: "Busiest expert over an even load",
 }
 _MOST_COLUMNS = 125
@@ -130,7 +131,7 @@ def heat_maps(history: History) -> list[HeatMap]:
 
 def heat_maps_around(spike: Spike, history: History) -> list[HeatMap]:
     maps = []
-    for name in (GRADIENTS, "layers/residual_rms"):
+    for name in (GRADIENTS, "layers/residual_rms", "layers/max_attention_score"):
         if grid := read_grid(history, name):
             centre = int(np.searchsorted(grid.steps, spike.step))
             near = slice(max(centre - _RECORDS_AROUND, 0), centre + _RECORDS_AROUND)

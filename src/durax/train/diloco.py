@@ -137,7 +137,7 @@ def _pooled(metrics: Metrics) -> Metrics:
             return jnp.concatenate(list(values), axis=-1)
         if name.endswith("loss"):
             return (values * tokens).sum() / jnp.maximum(tokens.sum(), 1)
-        if name in ("skipped", "nonfinite_streak", "expert_load_max"):
+        if name in ("skipped", "nonfinite_streak") or "max" in name:
             return values.max()
         return values.min() if name == "expert_load_min" else values.mean(0)
 

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from durax.data.batch import Batch
-from durax.model import Params
+from durax.model import Model, Params
+from durax.model.execution import MAX_SCORE
 from durax.model.params import by_name
 from durax.model.user_model import AnyModel
 
@@ -62,6 +63,10 @@ def layer_metrics(
         metrics["layers/residual_rms"] = jnp.sqrt(sums["residual_square"] / tokens)
     if "expert_load" in sums:
         metrics["layers/expert_load"] = _relative(sums["expert_load"])
+    if MAX_SCORE in sums and isinstance(model, Model):
+        # By name, since a DeltaNet layer has none.
+        for layer, heads in zip(model.attention_layers, sums[MAX_SCORE], strict=True):
+            metrics[f"layers/{MAX_SCORE}/{layer}"] = heads.max()
     return metrics
 
 

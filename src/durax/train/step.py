@@ -14,12 +14,13 @@ from durax.data.batch import Batch, has_loss
 from durax.data.loader import batch_template
 from durax.data.sources.source import is_mixture
 from durax.model import Params
-from durax.model.execution import Execution
+from durax.model.execution import MAX_SCORE, Execution
 from durax.model.params import merged, subset
 from durax.model.user_model import load_model
 from durax.optim.guards import initial_guard, judge
 from durax.optim.optax_optimizer import load_optimizer
 from durax.optim.optimizer import moving_buffers
+from durax.optim.qk_clip import with_scores_clipped
 from durax.optim.state import averaged, on_devices
 from durax.parallel.mesh import batch_shape
 from durax.parallel.sharding import filled, shardings_of, stored_array
@@ -218,6 +219,11 @@ class TrainStep:
         trained, opt_state = self.optimizer.update(
             subset(params, trainable), clipped, opt_state, rate, accepted, loss
         )
+        if config.use_qk_clip:
+            scores = jnp.where(accepted, sums[MAX_SCORE], 0)
+            trained = with_scores_clipped(
+                self.config.model, trained, scores, config.qk_clip_threshold
+            )
         new_params = self._with_new_buffers(merged(params, trained), sums, accepted)
         metrics = {
             "loss": loss,
@@ -230,6 +236,7 @@ class TrainStep:
             "nonfinite_streak": guard["nonfinite_streak"],
             **({"loss_scale": loss_scale} if scales_loss else {}),
             **expert_metrics(sums),
+            **({"max_logits": sums[MAX_SCORE].max()} if config.use_qk_clip else {}),
         }
         if is_mixture(self.config):  # the host knows each row's source
             metrics |= {"rows/losses": row_losses, "rows/targets": has_loss(batch).sum(-1)}

@@ -10,6 +10,7 @@ from durax.config import Config
 from durax.data.batch import Batch, has_loss
 from durax.kernels.platforms import sum_over
 from durax.model import Model, Params
+from durax.model.execution import is_maximum
 from durax.model.params import merged, subset
 from durax.model.user_model import AnyModel, UserModel
 from durax.optim.state import sharded_over_data
@@ -56,9 +57,12 @@ class Gradients:
         """Each copy of the model sums its own microbatches, so they exchange gradients once."""
         whole, rows = PartitionSpec(), PartitionSpec(None, "data")
 
+        def joined(path: Any, x: jax.Array) -> jax.Array:
+            return jax.lax.pmax(x, "data") if is_maximum(path) else sum_over(x, "data")
+
         def in_one_copy(*arguments: Any) -> Totals:
             gradients, sums, row_losses = self._accumulate(*arguments)
-            gradients, sums = jax.tree.map(lambda x: sum_over(x, "data"), (gradients, sums))
+            gradients, sums = jax.tree.map_with_path(joined, (gradients, sums))
             return gradients, sums, row_losses
 
         return jax.shard_map(
@@ -102,4 +106,5 @@ class Gradients:
         zeros = jax.tree.map(lambda param: jnp.zeros(param.shape, dtype), trained)
         gradients, sums = jax.lax.scan(add, as_stored(zeros, self._trainable), (batch, keys))
         row_losses = sums.pop("row_losses")
-        return gradients, jax.tree.map(lambda each: each.sum(0), sums), row_losses
+        sums = jax.tree.map_with_path(lambda p, x: x.max(0) if is_maximum(p) else x.sum(0), sums)
+        return gradients, sums, row_losses

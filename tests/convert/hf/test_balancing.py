@@ -71,6 +71,8 @@ def test_each_preset_with_experts_has_its_published_coefficient():
     for name, model in models.items():
         if name in for_each_layer:
             expected = for_each_layer[name] * (model.num_layers - model.first_num_dense_layers)
+        elif name == "gemma4-26b":  # Google publishes none, and this is the one in MaxText
+            expected = 0.001
         else:
             expected = (0.02 if name == "mixtral-8x7b" else 0.001) * model.num_experts_per_tok
         assert model.load_balance_loss_weight == pytest.approx(expected), name

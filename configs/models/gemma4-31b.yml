@@ -1,0 +1,31 @@
+# The text model of google/gemma-4-31B
+tokenizer_path: google/gemma-4-31B
+base_emb_dim: 5376
+base_mlp_dim: 21504
+base_num_decoder_layers: 60
+base_num_query_heads: 32
+base_num_kv_heads: 16
+head_dim: 256
+global_num_kv_heads: 4
+global_head_dim: 512
+share_kv_projections: true
+vocab_size: 262144
+mlp_activations: [gelu, linear]
+logits_via_embedding: true
+normalize_embedding_logits: false
+scale_embeddings: true
+normalization_layer_epsilon: 1e-6
+use_qk_norm: true
+use_v_norm: true
+use_post_attn_norm: true
+use_post_ffw_norm: true
+use_layer_scalar: true
+query_pre_attn_scalar: 1
+final_logits_soft_cap: 30.0
+sliding_window_size: 1024
+sliding_window_pattern: LLLLLG
+rope_type: proportional
+global_rope_proportion: 0.25
+rope_max_timescale: 1_000_000
+local_rope_max_timescale: 10_000
+max_position_embeddings: 262144

@@ -1,0 +1,22 @@
+# The text model of Qwen/Qwen3.5-9B, without its layer of multi-token prediction (mtp_num_layers: 1)
+tokenizer_path: Qwen/Qwen3.5-9B
+hf_model_type: qwen3_5
+base_emb_dim: 4096
+base_mlp_dim: 12288
+base_num_decoder_layers: 32
+base_num_query_heads: 16
+base_num_kv_heads: 4
+head_dim: 256
+vocab_size: 248320
+normalization_layer_epsilon: 1e-6
+normalization_unit_offset: true
+use_qk_norm: true
+attention_output_gate: true
+rope_max_timescale: 10_000_000
+partial_rotary_factor: 0.25
+max_position_embeddings: 262144
+mixer_pattern: DDDA
+gdn_num_key_heads: 16
+gdn_num_value_heads: 32
+gdn_key_head_dim: 128
+gdn_value_head_dim: 128
