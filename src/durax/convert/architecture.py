@@ -30,9 +30,11 @@ def repeated(pattern: str, layers: int) -> str:
 def effective_options(model: ModelConfig) -> dict[str, Any]:
     """The architecture's options with sizes worked out, and None for each that has no effect."""
     options = {key: getattr(model, key) for key in ARCHITECTURE_KEYS}
-    is_latent = model.attention_type == "mla"
     mixers = repeated(model.mixer_pattern, model.num_layers)
     is_local = (mixer == "A" and model.window(layer) for layer, mixer in enumerate(mixers))
+    pattern = "".join("L" if local else "G" for local in is_local)
+    heads, global_heads = model.attention_shape("L" in pattern), model.attention_shape(False)
+    usual_scalar = heads.key_dim if heads.key_dim == global_heads.key_dim else None
     options |= {
         "global_parameter_scale": 1,
         "base_emb_dim": model.emb_dim,
@@ -42,12 +44,19 @@ def effective_options(model: ModelConfig) -> dict[str, Any]:
         "base_shared_expert_mlp_dim": model.shared_mlp_dim,
         "base_num_decoder_layers": model.num_layers,
         "base_num_query_heads": model.num_query_heads,
-        "base_num_kv_heads": model.num_query_heads if is_latent else model.num_kv_heads,
-        "query_pre_attn_scalar": model.query_pre_attn_scalar or model.qk_head_dim,
-        "sliding_window_pattern": "".join("L" if local else "G" for local in is_local),
+        "base_num_kv_heads": heads.kv_heads,
+        "head_dim": heads.key_dim,
+        "global_num_kv_heads": _unless_equal(global_heads.kv_heads, heads.kv_heads),
+        "global_head_dim": _unless_equal(global_heads.key_dim, heads.key_dim),
+        "query_pre_attn_scalar": model.query_pre_attn_scalar or usual_scalar,
+        "sliding_window_pattern": pattern,
         "mixer_pattern": mixers,
     }
     return options | dict.fromkeys([*_unused(model, options), *_unused_by_rope(model)])
+
+
+def _unless_equal(size: int, usual: int) -> int | None:
+    return None if size == usual else size
 
 
 def _unused(model: ModelConfig, options: dict[str, Any]) -> Iterator[str]:
@@ -76,12 +85,16 @@ def _unused_by_rope(model: ModelConfig) -> Iterator[str]:
         yield from _LLAMA3_KEYS
     if model.rope_type != "yarn":
         yield from _YARN_KEYS
+    if model.rope_type != "proportional":
+        yield "global_rope_proportion"
     if model.rope_type == "none":
         yield from ("rope_max_timescale", "local_rope_max_timescale", "rope_linear_scaling_factor")
         yield from ("partial_rotary_factor", "rope_interleave")
     if model.rope_type == "none" or not 0 < model.nope_layer_interval <= model.num_layers:
         yield "nope_layer_interval"
-    unscaled = model.rope_type == "default" and model.rope_linear_scaling_factor == 1
+    unscaled = (
+        model.rope_type in ("default", "proportional") and model.rope_linear_scaling_factor == 1
+    )
     if model.local_rope_max_timescale in (-1, model.rope_max_timescale if unscaled else -1):
         yield "local_rope_max_timescale"
 

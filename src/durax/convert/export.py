@@ -17,7 +17,7 @@ from durax.config.config import absolute
 from durax.convert.hf import files
 from durax.convert.hf.config import write_config
 from durax.convert.hf.files import CONFIG, write_json
-from durax.convert.hf.tokenizer import splits_as_qwen_does, write_tokenizer
+from durax.convert.hf.tokenizer import survives_in, write_tokenizer
 from durax.convert.hf.weights import write_tensors
 from durax.convert.selection import (
     MODEL_PLUGINS,
@@ -31,6 +31,7 @@ from durax.data.tokenizer import Tokenizer
 from durax.errors import InputError
 from durax.model import Model, Params
 from durax.model.embedding import embedding_factor, logit_divisor
+from durax.model.layer_kinds import depth_names
 from durax.model.sampling import context_length
 from durax.parallel.mesh import create_mesh
 
@@ -72,15 +73,20 @@ def describe(config: Config, tokenizer: Tokenizer | None = None) -> dict[str, An
 
 
 def _as_exported(config: Config, tokenizer: Tokenizer | None) -> ModelConfig:
-    """Without what only training uses, and the factors that are folded into the weights."""
-    plain = {"normalize_embedding_logits": False, "mup_base_emb_dim": None, "mtp_num_layers": 0}
+    """Without the factors that are folded into the weights, or layers that have no place."""
+    plain = {"normalize_embedding_logits": False, "mup_base_emb_dim": None}
     model = config.model.model_copy(update=plain)
-    is_qwen2 = write_config(config, model)[1]["model_type"] == "qwen2"
-    if is_qwen2 and tokenizer and not splits_as_qwen_does(tokenizer):
-        # AutoTokenizer imposes Qwen's rules on any Qwen2 model's tokenizer. With one more bias,
-        # of zeros, the same model is of another family.
-        return model.model_copy(update={"attention_output_bias": True})
-    return model
+    family, hf = write_config(config, model)
+    if not (family.predictors and family.predictors.follow_layers):
+        room = 1 if family.predictors else 0
+        model = model.model_copy(update={"mtp_num_layers": min(model.mtp_num_layers, room)})
+    if not tokenizer or survives_in(hf["model_type"], tokenizer):
+        return model
+    # The same model is also of another family: Qwen2 with one more bias, of zeros, or Qwen3-Next.
+    change = (
+        {"attention_output_bias": True} if hf["model_type"] == "qwen2" else {"hf_model_type": ""}
+    )
+    return model.model_copy(update=change)
 
 
 def export(config: Config, weights: Weights, out: str, dtype: str | None) -> None:
@@ -155,12 +161,19 @@ def write_model(
     """Writes config.json, and then yields each file of tensors as it is finished."""
     model = _as_exported(config, tokenizer)
     family, hf = write_config(config, model)
-    if config.model.mtp_num_layers:
-        logger.info("The export leaves out the layers of multi-token prediction")
-    kept = flatten_dict({name: part for name, part in params.items() if name != "mtp"}, sep="/")
+    depths = depth_names(model)
+    if left_out := config.model.mtp_num_layers - len(depths):
+        message = "%s has no place for %d of the layers of multi-token prediction, so they stay out"
+        logger.info(message, family.architecture, left_out)
+    kept = flatten_dict(params | {"mtp": {name: params["mtp"][name] for name in depths}}, sep="/")
     leaves = {path: np.asarray(leaf) for path, leaf in sorted(kept.items())}
     leaves |= _with_factors_folded(leaves, config.model, model)
-    dtype = leaves["embedding/tokens"].dtype
+    table = leaves["embedding/tokens"]
+    if family.predictors and "head" in family.predictors.modules:
+        for name in depths:
+            leaves[f"mtp/{name}/embedding/tokens"] = table
+            leaves[f"mtp/{name}/head/kernel"] = leaves.get("head/kernel", table)
+    dtype = table.dtype
     if model.attention_output_bias != config.model.attention_output_bias:
         leaves["layers/attention/out/bias"] = np.zeros((model.num_layers, model.emb_dim), dtype)
     unset = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
@@ -183,11 +196,11 @@ def _with_factors_folded(
 
     table_factor = embedding_factor(model) / embedding_factor(exported)
     norm_factor = 1 / logit_divisor(model) / (table_factor if model.logits_via_embedding else 1)
-    return {
-        **scaled("embedding/tokens", table_factor),
-        **scaled("final_norm/scale", norm_factor, float(model.normalization_unit_offset)),
-        **scaled("final_norm/bias", norm_factor),
-    }
+    folded = scaled("embedding/tokens", table_factor)
+    for norm in ("final_norm", *(f"mtp/{name}/final_norm" for name in depth_names(exported))):
+        folded |= scaled(f"{norm}/scale", norm_factor, float(model.normalization_unit_offset))
+        folded |= scaled(f"{norm}/bias", norm_factor)
+    return folded
 
 
 class _Destination:

@@ -180,7 +180,9 @@ class _Arrays:
             return by_name(jax.device_get(self._model.init(self._seed, names)))
 
     def _value_that_adds_nothing(self, part: str) -> float | None:
-        """Of the last parameters before a layer's residual sums. None for any other."""
+        """Of the last parameters before a layer's residual sums, or after. None for any other."""
+        if part == "scalar":
+            return 1.0
         # A norm would blow up the first small update of a projection of zeros before it.
         model, (module, _, kind) = self._new, part.rpartition("/")
         last = ["post_attention_norm"] if model.use_post_attn_norm else ["attention/out"]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 import math
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -25,6 +26,8 @@ from durax.data.tokenizer import ByteTokenizer, Tokenizer
 from durax.errors import InputError
 from durax.model import Params
 from durax.model.params import by_name, nested
+
+logger = logging.getLogger(__name__)
 
 _EMBEDDING = "params.embedding.tokens"
 
@@ -76,7 +79,7 @@ def open_weights(location: str, config: Config) -> Weights:
         location = registry.download(location, config)
     location = absolute(location)
     if location.startswith(hub.SCHEME) or files.CONFIG in storage.names(location):
-        weights = _hugging_face(location)
+        weights = _hugging_face(location, config)
     elif store := find_store(location):
         weights = maxtext_weights(MaxTextCheckpoint(store, config))
     elif find_checkpoints(location):
@@ -158,12 +161,17 @@ def tokenizer_beside(checkpoint: SavedCheckpoint) -> str | None:
     return next(filter(None, map(kept_tokenizer, homes)), None)
 
 
-def _hugging_face(location: str) -> Weights:
+def _hugging_face(location: str, config: Config) -> Weights:
     hf = files.read_json(f"{files.folder_with(location, files.CONFIG)}/{files.CONFIG}")
     family, options = read_config(hf, location)
+    predictors = hf_weights.predictor_count(location, family, options)
+    if config.is_chosen("mtp_num_layers"):
+        predictors = min(predictors, config.model.mtp_num_layers)
+    elif predictors:
+        logger.info("Keeping the multi-token prediction of %s; mtp_num_layers=0 drops it", location)
     return Weights(
         location,
-        options | files.tokenizer_settings(location),
+        options | {"mtp_num_layers": predictors} | files.tokenizer_settings(location),
         functools.partial(hf_weights.stored_dtype, location),
         functools.partial(hf_weights.load_params, location, family),
     )

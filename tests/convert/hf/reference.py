@@ -74,6 +74,34 @@ QWEN3_NEXT = {
     "moe_intermediate_size": 13,
     "shared_expert_intermediate_size": 17,
 }
+QWEN3_5 = {
+    key: value for key, value in QWEN3_NEXT.items() if "expert" not in key and "moe" not in key
+}
+GEMMA4 = {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": 7,
+    "global_head_dim": 20,
+    "num_global_key_value_heads": 1,
+    "attention_k_eq_v": True,
+    "final_logit_softcapping": 3.0,
+    "hidden_size_per_layer_input": 0,
+    "use_bidirectional_attention": "vision",
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+        "full_attention": {
+            "rope_type": "proportional",
+            "partial_rotary_factor": 0.3,
+            "rope_theta": 50.0,
+        },
+    },
+}
+GEMMA4_EXPERTS = {
+    "enable_moe_block": True,
+    "num_experts": 6,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 13,
+}
 OLMO3_ROPE = {
     "sliding_attention": {"rope_type": "default", "rope_theta": 90.0},
     "full_attention": YARN,
@@ -138,6 +166,10 @@ CASES = {
         },
     ),
     "qwen3-next": ("qwen3_next", SIZES | QWEN3_NEXT),
+    "qwen3.5": ("qwen3_5_text", SIZES | QWEN3_5 | {"tie_word_embeddings": True}),
+    "qwen3.5-moe": ("qwen3_5_moe_text", SIZES | QWEN3_NEXT),
+    "gemma4": ("gemma4_text", SIZES | NO_PADDING | GEMMA4),
+    "gemma4-moe": ("gemma4_text", SIZES | NO_PADDING | GEMMA4 | GEMMA4_EXPERTS),
 }
 # Only the eager attention caps its scores, and only the eager experts take odd sizes.
 EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
@@ -151,9 +183,15 @@ def randomized(model):
         for parameter in model.parameters():
             noise = torch.randn(parameter.shape, generator=generator)
             parameter.copy_(parameter + 0.3 * noise if parameter.ndim == 1 else 0.2 * noise)
+        for name, parameter in model.named_parameters():
+            # Gemma 4 doesn't divide its scores. Sharp ones would magnify float32's rounding.
+            if name.endswith("k_norm.weight") and model.config.model_type == "gemma4_text":
+                parameter *= 0.3
         for name, buffer in model.named_buffers():
             if name.endswith("e_score_correction_bias"):
                 buffer.normal_(0, 0.2, generator=generator)
+            if name.endswith("layer_scalar"):
+                buffer.uniform_(0.5, 1.5, generator=generator)
     return model.eval()
 
 

@@ -29,6 +29,8 @@ def test_each_family_matches_transformers_in_both_directions(case, durax_says, t
 
 
 SMALL = TINY | {"vocab_size": 261, "max_target_length": reference.LENGTH}
+GEMMA4 = {"model_name": "gemma4-31b", "sliding_window_size": 5, "sliding_window_pattern": "LG"}
+GEMMA4 |= {"global_head_dim": 16, "global_num_kv_heads": 2}
 
 
 @pytest.mark.parametrize(
@@ -44,6 +46,8 @@ SMALL = TINY | {"vocab_size": 261, "max_target_length": reference.LENGTH}
         {"model_name": "gemma2-2b", "mup_base_emb_dim": 8, "sliding_window_size": 5},
         {"rope_type": "yarn", "original_max_position_embeddings": 16, "mup_base_emb_dim": 16},
         LATENT_ATTENTION | {"rope_interleave": False},
+        GEMMA4 | {"rope_type": "yarn", "original_max_position_embeddings": 16},
+        GEMMA4 | {"rope_linear_scaling_factor": 2, "share_kv_projections": False},
     ],
     ids=lambda settings: ",".join(map(str, settings)),
 )

@@ -6,7 +6,7 @@ from durax.convert.export import describe
 from tests.model.architectures import outline
 
 # The parameters of the model that each preset's first line names. A tied head counts once,
-# routers' biases count, and layers of multi-token prediction don't.
+# routers' biases and layers' scalars count, and layers of multi-token prediction don't.
 PUBLISHED = {
     "deepseek2-16b": 15_706_484_224,
     "deepseek3-671b": 671_026_419_200,
@@ -29,6 +29,8 @@ PUBLISHED = {
     "gemma3-4b": 3_880_263_168,
     "gemma3-12b": 11_766_034_176,
     "gemma3-27b": 27_009_346_304,
+    "gemma4-26b": 25_233_141_790,
+    "gemma4-31b": 30_697_345_340,
     "gpt2": 124_439_808,
     "llama2-7b": 6_738_415_616,
     "llama2-13b": 13_015_864_320,
@@ -61,6 +63,14 @@ PUBLISHED = {
     "qwen3-30b-a3b": 30_532_122_624,
     "qwen3-235b-a22b": 235_093_634_560,
     "qwen3-480b-a35b": 480_154_875_392,
+    "qwen3.5-0.8b": 752_393_024,
+    "qwen3.5-2b": 1_881_825_088,
+    "qwen3.5-4b": 4_205_751_296,
+    "qwen3.5-9b": 8_953_803_264,
+    "qwen3.5-27b": 26_895_998_464,
+    "qwen3.5-35b-a3b": 34_660_610_688,
+    "qwen3.5-122b-a10b": 122_111_526_912,
+    "qwen3.5-397b-a17b": 396_346_350_336,
     "smollm2-135m": 134_515_008,
     "smollm2-360m": 361_821_120,
     "smollm2-1.7b": 1_711_376_384,
@@ -70,10 +80,15 @@ MODEL_TYPES = {
     "deepseek2": "deepseek_v2",
     "deepseek3": "deepseek_v3",
     "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
     "gpt-oss": "gpt_oss",
     "kimi": "deepseek_v3",
     "llama": "llama",
     "qwen2.5": "qwen2",
+    "qwen3.5-35b": "qwen3_5_moe_text",
+    "qwen3.5-122b": "qwen3_5_moe_text",
+    "qwen3.5-397b": "qwen3_5_moe_text",
+    "qwen3.5": "qwen3_5_text",
     "qwen3-next": "qwen3_next",
     "qwen3-30b": "qwen3_moe",
     "qwen3-235b": "qwen3_moe",
@@ -99,8 +114,9 @@ def test_transformers_builds_a_model_of_that_size_from_the_presets_export(name):
     config = transformers.AutoConfig.for_model(**settings, pad_token_id=None)
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config)
-    biases = [buffer for key, buffer in model.named_buffers() if key.endswith("correction_bias")]
+    saved = ("correction_bias", "layer_scalar")
+    buffers = [buffer for key, buffer in model.named_buffers() if key.endswith(saved)]
     assert (
-        sum(tensor.numel() for tensor in (*model.parameters(), *biases))
+        sum(tensor.numel() for tensor in (*model.parameters(), *buffers))
         == PUBLISHED[name.removesuffix("-base")]
     )

@@ -1,14 +1,14 @@
-"""Files as DeepSeek, Moonshot, OpenAI and Qwen publish them: quantized, with further layers."""
+"""Files as their makers publish them: quantized, in older layouts, or beside a vision tower."""
 
-import jax
 import numpy as np
 import pytest
 
 from durax.config import load_config
+from durax.convert.architecture import differences
 from durax.convert.sources import open_weights
 from durax.errors import InputError
 from tests.convert.hf import reference
-from tests.convert.hf.reference import torch
+from tests.convert.hf.reference import torch, transformers
 from tests.convert.hf.test_importing import edit_config, model_of, params_of
 
 safetensors = pytest.importorskip("safetensors.torch")
@@ -72,18 +72,32 @@ def test_mxfp4_gives_what_transformers_unpacks(tmp_path):
     np.testing.assert_equal(params_of(tmp_path), expected)
 
 
-@pytest.mark.parametrize(
-    ("case", "names"),
-    [
-        ("deepseek-v3", ["model.layers.3.eh_proj.weight", "model.layers.3.mlp.gate.weight"]),
-        ("qwen3-next", ["mtp.fc.weight"]),
-    ],
-)
-def test_layers_of_multi_token_prediction_are_left_out_aloud(case, names, tmp_path, caplog):
-    reference.save_tiny(case, tmp_path)
-    save(load(tmp_path) | dict.fromkeys(names, torch.ones(2)), tmp_path)
-    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(params_of(tmp_path)))
-    assert "without its multi-token prediction" in caplog.text
+VISION = {"hidden_size": 8, "intermediate_size": 8}
+MULTIMODAL = {
+    "qwen3.5-moe": ("qwen3_5_moe", VISION | {"depth": 1, "num_heads": 1, "out_hidden_size": 32}),
+    "gemma4-moe": ("gemma4", VISION | {"num_hidden_layers": 1, "position_embedding_size": 4}),
+}
+
+
+@pytest.mark.parametrize("case", MULTIMODAL)
+def test_the_text_model_of_a_multimodal_checkpoint(case, tmp_path, caplog):
+    (model_type, vision), (text_type, text) = MULTIMODAL[case], reference.CASES[case]
+    alone = reference.save_tiny(case, tmp_path)
+    expected_model, expected_params = model_of(tmp_path), params_of(tmp_path)
+    text = text | {"pad_token_id": 0}
+    config = transformers.AutoConfig.for_model(model_type, text_config=text, vision_config=vision)
+    whole = transformers.AutoModelForImageTextToText.from_config(config, **reference.EAGER)
+    whole.model.language_model, whole.lm_head = alone.model, alone.lm_head
+    reference.assert_same_logits(reference.their_logits(whole), reference.their_logits(alone))
+    # As published: the experts are stacked, and the config has no entries for single layers.
+    whole.save_pretrained(tmp_path)
+    save(whole.state_dict(), tmp_path)
+    edit_config(tmp_path, text_config=text | {"model_type": text_type})
+    assert any(name.endswith("experts.gate_up_proj") for name in load(tmp_path))
+
+    np.testing.assert_equal(params_of(tmp_path), expected_params)
+    assert "without its vision tower" in caplog.text
+    assert not differences(model_of(tmp_path), expected_model)
 
 
 @pytest.mark.parametrize("case", ["deepseek-v3", "gpt-oss", "qwen3-next"])
@@ -105,11 +119,16 @@ def test_the_transformers_4_layout(case, tmp_path):
         ("smollm3", {"no_rope_layers": [0, 1, 1]}, "no_rope_layers"),
         ("qwen3-next", {"mlp_only_layers": [1]}, "mlp_only_layers"),
         ("gpt-oss", {"swiglu_alpha": 1.0}, "swiglu_alpha=1.0"),
+        ("gemma4", {"hidden_size_per_layer_input": 8}, "hidden_size_per_layer_input=8"),
+        ("gemma4", {"num_kv_shared_layers": 2}, "num_kv_shared_layers=2"),
+        ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention=all"),
+        ("gemma4", {"per_layer_config": {"3": {"head_dim": 20}}}, "per_layer_config"),
+        ("qwen3.5", {"attn_output_gate": False}, "attn_output_gate=False"),
     ],
 )
 def test_a_variant_that_we_lack_is_refused_by_name(case, changes, message, tmp_path):
     model_type, settings = reference.CASES[case]
-    reference.transformers.AutoConfig.for_model(model_type, **settings).save_pretrained(tmp_path)
+    transformers.AutoConfig.for_model(model_type, **settings).save_pretrained(tmp_path)
     edit_config(tmp_path, **changes)
     with pytest.raises(InputError, match=message):
         model_of(tmp_path)

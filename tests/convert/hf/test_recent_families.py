@@ -13,22 +13,29 @@ from tests.convert.hf.reference import TOKENS, load_in_durax, torch
 from tests.helpers import TINY
 from tests.model.architectures import MODELS, random_params, run
 
-# Between them, these three have most of what the others do.
+# Between them, these four have most of what the others do.
 CASES = [
-    pytest.param(case, marks=pytest.mark.slow) for case in ("deepseek-v3", "gpt-oss", "qwen3-next")
+    pytest.param(case, marks=pytest.mark.slow)
+    for case in ("deepseek-v3", "gpt-oss", "qwen3.5-moe", "gemma4-moe")
 ]
 CASES += [
     pytest.param(case, marks=pytest.mark.long)
-    for case in ("deepseek-v2", "olmo2", "olmo3", "smollm3")
+    for case in ("deepseek-v2", "olmo2", "olmo3", "smollm3", "qwen3-next", "qwen3.5", "gemma4")
 ]
 INPUTS, TARGETS = TOKENS[:, :-1], TOKENS[:, 1:]
 BATCH = Batch(INPUTS, TARGETS, np.ones_like(INPUTS), np.tile(np.arange(INPUTS.shape[1]), (2, 1)))
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_the_loss_and_the_gradients_are_those_of_transformers(case, tmp_path):
+def test_packed_rows_have_the_loss_and_the_gradients_of_transformers(case, tmp_path):
     theirs = reference.save_tiny(case, tmp_path / "weights")
-    expected = theirs(torch.tensor(TOKENS), labels=torch.tensor(TOKENS)).loss
+    # Two documents a row, both longer than a window. transformers reads each alone.
+    lengths = [17, 22]
+    documents = torch.tensor(INPUTS).split(lengths, dim=1)
+    logits = torch.cat([theirs(tokens, use_cache=False).logits for tokens in documents], dim=1)
+    expected = torch.nn.functional.cross_entropy(logits.mT, torch.tensor(TARGETS))
+    rows = np.repeat([1, 2], lengths), np.concatenate([np.arange(n) for n in lengths])
+    packed = Batch(INPUTS, TARGETS, *(np.tile(row, (2, 1)) for row in rows))
     expected.backward()
     # Saved as if they were weights, the gradients are imported into our layout.
     with torch.no_grad():
@@ -39,10 +46,10 @@ def test_the_loss_and_the_gradients_are_those_of_transformers(case, tmp_path):
     settings = {"load_balance_loss_weight": 0, "gdn_chunk_size": 16}
     _, model, params = load_in_durax(tmp_path / "weights", **settings)
     differentiated = jax.value_and_grad(model.loss, has_aux=True)
-    (loss, _), gradients = run(model, differentiated, params, BATCH, 1 / TARGETS.size)
+    (loss, _), gradients = run(model, differentiated, params, packed, 1 / TARGETS.size)
     assert loss == pytest.approx(expected.item(), abs=2e-5)
     # In float32, transformers' own DeltaNet moves by up to 2e-4 with the size of its chunks.
-    share = 1e-3 if case == "qwen3-next" else 5e-5
+    share = 1e-3 if case.startswith("qwen") else 5e-5
 
     def assert_close(ours, theirs):
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=share * np.abs(theirs).max())
@@ -82,7 +89,7 @@ def test_multi_token_prediction_is_that_of_transformers_own_layer(tmp_path):
 
     def exported(name, params):
         (tmp_path / name).mkdir()
-        reference.export(config, params, tmp_path / name)
+        reference.export(config.replace(mtp_num_layers=0), params, tmp_path / name)
         return reference.load_in_transformers(tmp_path / name)
 
     theirs, total = exported("main", params), 0.0

@@ -111,7 +111,7 @@ def test_add_bos_travels_with_the_tokenizer(add_bos, tmp_path):
     assert tokenizer_settings(str(tmp_path))["add_bos"] == add_bos
 
 
-@pytest.mark.parametrize("model_type", sorted(FAMILIES.keys() - {"qwen2"}))
+@pytest.mark.parametrize("model_type", sorted(FAMILIES.keys() - {"qwen2", "qwen3_5_moe_text"}))
 def test_no_other_family_swaps_in_its_own_tokenizer(model_type, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
     ours = load_tokenizer(load_config(tokenizer_path=trained_json(tmp_path)).data)
@@ -120,11 +120,11 @@ def test_no_other_family_swaps_in_its_own_tokenizer(model_type, tmp_path):
     assert theirs(TEXTS).input_ids == [[ours.bos_id, *ours.encode(text)] for text in TEXTS]
 
 
-def qwens_rules(folder):
+def qwens_rules(folder, tokenizer_class=transformers.Qwen2Tokenizer):
     model = json.loads((trained_json(folder) / "tokenizer.json").read_text())["model"]
     merges = [tuple(pair) for pair in model["merges"]]
     special = dict.fromkeys(("eos_token", "unk_token", "pad_token"), "</s>")
-    transformers.Qwen2Tokenizer(model["vocab"], merges, **special).save_pretrained(folder)
+    tokenizer_class(model["vocab"], merges, **special).save_pretrained(folder)
     return folder
 
 
@@ -151,6 +151,27 @@ def test_a_qwen2_model_keeps_the_tokenizer_that_it_had(
     again = reference.load_in_transformers(out)
     assert again.config.model_type == model_type
     reference.assert_same_logits(reference.their_logits(again), reference.their_logits(model))
+
+
+@pytest.mark.parametrize(
+    ("rules", "model_type"),
+    [("Qwen3_5Tokenizer", "qwen3_5_moe_text"), ("Qwen2Tokenizer", "qwen3_next")],
+)
+def test_a_qwen3_5_model_with_experts_keeps_the_tokenizer_that_it_had(
+    rules, model_type, durax_says, tmp_path
+):
+    from tests.convert.hf import reference
+
+    source, out = tmp_path / "source", tmp_path / "out"
+    theirs = reference.save_tiny("qwen3.5-moe", source, vocab_size=400)
+    qwens_rules(source, getattr(transformers, rules))
+    durax_says("export", f"load_parameters_path={source}", "--out", out)
+    model = reference.load_in_transformers(out)
+    assert model.config.model_type == model_type
+    reference.assert_same_logits(reference.their_logits(model), reference.their_logits(theirs))
+    ours = load_tokenizer(load_config(tokenizer_path=source).data)
+    found = transformers.AutoTokenizer.from_pretrained(out)(TEXTS).input_ids
+    assert found == [ours.encode(text) for text in TEXTS]
 
 
 def test_a_tokenizer_that_would_give_other_ids_is_refused(tmp_path):

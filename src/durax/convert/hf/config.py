@@ -7,7 +7,14 @@ from typing import Any
 from durax.config import Config, ModelConfig
 from durax.convert.architecture import differences, effective_options, repeated
 from durax.convert.hf.families import FAMILIES
-from durax.convert.hf.family import NO_EXPERTS, Json, ModelFamily, read_layer_types, shortest_period
+from durax.convert.hf.family import (
+    NO_EXPERTS,
+    WINDOW_TYPES,
+    Json,
+    ModelFamily,
+    read_layer_types,
+    shortest_period,
+)
 from durax.convert.hf.stored_tensors import fp8_block
 from durax.errors import InputError
 from durax.model.rope import yarn_gain
@@ -43,7 +50,13 @@ _PLAIN = {
     "attention_output_gate": False,
     "mixer_pattern": "A",
     "mlp_activations_limit": -1,
-    "mtp_num_layers": 0,
+    "global_head_dim": 0,
+    "global_num_kv_heads": 0,
+    "share_kv_projections": False,
+    "use_v_norm": False,
+    "use_layer_scalar": False,
+    "separate_expert_norms": False,
+    "use_per_expert_scale": False,
     "mup_base_emb_dim": None,
     **NO_EXPERTS,
     "base_shared_expert_mlp_dim": -1,
@@ -63,7 +76,6 @@ _ACTIVATIONS = {
     "relu_squared": ("relu2",),
     "linear": ("linear",),
 }
-_LAYER_TYPES = {"L": "sliding_attention", "G": "full_attention"}
 _LLAMA3_KEYS = {
     "rope_scaling_factor": "factor",
     "rope_low_frequency_factor": "low_freq_factor",
@@ -79,11 +91,9 @@ _YARN_KEYS = {
 }
 _MAX_LAYERS = 4096
 # transformers' own classes. Another name means code of the model's own, which may compute anything.
-_CLASSES = re.compile(
-    f"({'|'.join(name.replace('_', '') for name in FAMILIES)}|gemma3)"
-    "(ForCausalLM|ForConditionalGeneration|LMHeadModel|Model)",
-    re.IGNORECASE,
-)
+_ENDINGS = "(ForCausalLM|ForConditionalGeneration|LMHeadModel|Model|TextModel)"
+_STEMS = [re.sub(_ENDINGS, "", family.architecture) for family in FAMILIES.values()]
+_CLASSES = re.compile(f"({'|'.join(_STEMS)}){_ENDINGS}", re.IGNORECASE)
 
 
 def read_config(hf: Json, source: str) -> tuple[ModelFamily, dict[str, Any]]:
@@ -99,14 +109,15 @@ def read_config(hf: Json, source: str) -> tuple[ModelFamily, dict[str, Any]]:
 def write_config(config: Config, model: ModelConfig) -> tuple[ModelFamily, dict[str, Any]]:
     """The first family that computes `model`, the config's own as exported, and its config.json."""
     misses = {}
-    for name, family in FAMILIES.items():
+    for name in sorted(FAMILIES, key=lambda name: not name.startswith(model.hf_model_type)):
+        family = FAMILIES[name]
         hf = {"architectures": [family.architecture], "model_type": name} | _write(family, model)
         # Reading it back shows every option that the family would drop or change.
         missed = differences(model, ModelConfig(**model.model_dump() | _read(hf)[1]))
         if family.heads_divide_width and model.emb_dim % model.num_query_heads:
             missed += ["base_emb_dim", "base_num_query_heads"]
         if not missed:
-            if "rope_theta" in hf:
+            if "rope_theta" in family.defaults:
                 hf["max_position_embeddings"] = context_length(config)
             return family, hf
         misses[name] = missed
@@ -121,8 +132,10 @@ def write_config(config: Config, model: ModelConfig) -> tuple[ModelFamily, dict[
 def _read(hf: Json) -> tuple[ModelFamily, dict[str, Any]]:
     fp8_block(hf)  # refuses other kinds of quantization
     architectures = hf.get("architectures") or ()
-    if hf.get("model_type") == "gemma3":
-        hf = {**hf["text_config"], "model_type": "gemma3_text"}
+    if (text_type := f"{hf.get('model_type')}_text") in FAMILIES:
+        # In a multimodal model the outer class holds the head.
+        head = {key: hf[key] for key in hf.keys() & {"tie_word_embeddings"}}
+        hf = {**hf["text_config"], **head, "model_type": text_type}
     if hf.get("model_type") == "kimi_k2":
         hf = {**hf, "model_type": "deepseek_v3"}
     if hf["model_type"] not in FAMILIES:
@@ -181,7 +194,7 @@ def _read_windows(family: ModelFamily, hf: Json, layers: int) -> dict[str, Any]:
         raise ValueError(f"it has {layers} layers, not 1 to {_MAX_LAYERS}")
     pattern = family.window_pattern(hf)
     if "layer_types" in family.defaults and hf["layer_types"]:
-        pattern = read_layer_types(hf["layer_types"], _LAYER_TYPES)
+        pattern = read_layer_types(hf["layer_types"], WINDOW_TYPES)
     pattern = repeated(pattern, layers)
     switched_off = "use_sliding_window" in family.defaults and not hf["use_sliding_window"]
     if switched_off or "L" not in pattern or not hf.get("sliding_window"):
@@ -210,7 +223,7 @@ def _write(family: ModelFamily, model: ModelConfig) -> dict[str, Any]:
     if "use_sliding_window" in family.defaults:
         hf["use_sliding_window"] = window is not None
     if "layer_types" in family.defaults:
-        hf["layer_types"] = [_LAYER_TYPES[letter] for letter in options["sliding_window_pattern"]]
+        hf["layer_types"] = [WINDOW_TYPES[letter] for letter in options["sliding_window_pattern"]]
         # Some of these families build a local mask even when no layer is local.
         hf["sliding_window"] = window or family.defaults["sliding_window"]
     elif "L" in family.window_pattern(hf):
@@ -238,10 +251,13 @@ def _read_rope(family: ModelFamily, hf: Json) -> dict[str, Any]:
         rope = hf.get("rope_scaling") or rope
 
     share = rope.get("partial_rotary_factor", hf.get("partial_rotary_factor")) or 1
+    options["rope_max_timescale"] = rope.get("rope_theta", hf["rope_theta"])
+    if family.has_local_rope and _rope_type(rope) == "proportional":
+        options |= {"rope_type": "proportional", "global_rope_proportion": share}
+        return options | {"rope_linear_scaling_factor": rope.get("factor", 1.0)}
     if share != 1 and "partial_rotary_factor" not in family.keys:
         raise ValueError(f"partial_rotary_factor={share} is not supported in this family")
     options["partial_rotary_factor"] = share
-    options["rope_max_timescale"] = rope.get("rope_theta", hf["rope_theta"])
     if length := hf.get("original_max_position_embeddings"):
         rope = rope | {"original_max_position_embeddings": length}
     match _rope_type(rope):
@@ -299,7 +315,18 @@ def _write_rope(family: ModelFamily, model: ModelConfig) -> dict[str, Any]:
         hf["rope_parameters"] = {
             kind: {"rope_type": "default", "rope_theta": base} for kind, base in bases.items()
         }
+        if "rope_parameters" in family.defaults:  # a family that never had the older layout
+            hf["rope_parameters"]["full_attention"] |= scaling or _proportion(model)
+            return {"rope_parameters": hf["rope_parameters"]}
     return hf
+
+
+def _proportion(model: ModelConfig) -> dict[str, Any]:
+    if model.rope_type != "proportional":
+        return {}
+    rope = {"rope_type": "proportional", "partial_rotary_factor": model.global_rope_proportion}
+    factor = model.rope_linear_scaling_factor
+    return rope if factor == 1 else rope | {"factor": factor}
 
 
 def _rope_scaling(model: ModelConfig) -> dict[str, Any] | None:

@@ -10,6 +10,7 @@ from durax.convert.hf.family import (
     Json,
     ModelFamily,
     Modules,
+    Predictors,
     Whole,
     dense_layers,
     mlp,
@@ -49,6 +50,19 @@ _MODULES: Modules = {
     "layers/experts/routing_bias": Whole("layers.{}.mlp.gate.e_score_correction_bias"),
     **mlp("layers/experts/shared", "layers.{}.mlp.shared_experts"),
 }
+_PREDICTORS = Predictors(
+    {
+        "embedding_norm": "model.layers.{}.enorm",
+        "state_norm": "model.layers.{}.hnorm",
+        "join": "model.layers.{}.eh_proj",
+        "layer": "model.layers.{}",
+        "final_norm": "model.layers.{}.shared_head.norm",
+        # Copies of the decoder's own.
+        "embedding": "model.layers.{}.embed_tokens",
+        "head": "model.layers.{}.shared_head.head",
+    },
+    follow_layers=True,
+)
 
 
 def _read(hf: Json) -> Json:
@@ -76,11 +90,12 @@ def _expert_layers(options: Json) -> int:
 
 def _write(model: ModelConfig) -> Json:
     has_groups = model.n_routing_groups > 1
+    dense_predictors = model.mtp_num_layers if model.num_experts == 1 else 0
     return {
         "num_key_value_heads": model.num_query_heads,
         "q_lora_rank": model.q_lora_rank or None,
         **{key: getattr(model, key) for key in _LATENT_SIZES[1:]},
-        "first_k_dense_replace": dense_layers(model),
+        "first_k_dense_replace": dense_layers(model) + dense_predictors,
         "moe_intermediate_size": model.mlp_dim,
         "n_shared_experts": max(model.shared_mlp_dim // model.mlp_dim, 1),
         "routed_scaling_factor": model.routed_scaling_factor,
@@ -102,7 +117,7 @@ def _write_v3(model: ModelConfig) -> Json:
         # transformers assumes these two, but servers read them.
         "scoring_func": "sigmoid",
         "topk_method": "noaux_tc",
-        "num_nextn_predict_layers": 0,
+        "num_nextn_predict_layers": model.mtp_num_layers,
     }
 
 
@@ -141,5 +156,6 @@ FAMILIES = {
         read=_read_v3,
         write=_write_v3,
         balance_scale=_expert_layers,
+        predictors=_PREDICTORS,
     ),
 }

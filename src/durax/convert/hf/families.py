@@ -1,7 +1,7 @@
 """How each `model_type` spells the decoder's options and parameters. Serves import and export."""
 
 from durax.config import ModelConfig
-from durax.convert.hf import deepseek, qwen3_next
+from durax.convert.hf import deepseek, gemma, qwen3_next
 from durax.convert.hf.family import (
     BIAS_KEYS,
     DEFAULTS,
@@ -11,45 +11,12 @@ from durax.convert.hf.family import (
     MODULES,
     Json,
     ModelFamily,
-    Modules,
     Whole,
     mlp,
     without,
 )
 
-_GEMMA_KEYS = {
-    **KEYS,
-    **BIAS_KEYS,
-    "mlp_activations": "hidden_activation",
-    "query_pre_attn_scalar": "query_pre_attn_scalar",
-    "final_logits_soft_cap": "final_logit_softcapping",
-}
-
 _QWEN_DEFAULTS = DEFAULTS | {"use_sliding_window": False, "sliding_window": 4096}
-_GEMMA_DEFAULTS = {
-    "num_attention_heads": 8,
-    "num_key_value_heads": 4,
-    "head_dim": 256,
-    "hidden_activation": "gelu_pytorch_tanh",
-    "rms_norm_eps": 1e-6,
-    "tie_word_embeddings": True,
-    "query_pre_attn_scalar": 256,
-    "sliding_window": 4096,
-    "layer_types": None,
-}
-_GEMMA_OPTIONS = dict.fromkeys(
-    ("scale_embeddings", "normalization_unit_offset", "use_post_attn_norm", "use_post_ffw_norm"),
-    True,
-)
-
-
-_GEMMA_MODULES: Modules = {
-    **MODULES,
-    "layers/post_attention_norm": "layers.{}.post_attention_layernorm",
-    "layers/mlp_norm": "layers.{}.pre_feedforward_layernorm",
-    "layers/post_mlp_norm": "layers.{}.post_feedforward_layernorm",
-}
-
 _OLMO2 = ModelFamily(
     "Olmo2ForCausalLM",
     KEYS | BIAS_KEYS,
@@ -187,28 +154,7 @@ FAMILIES: dict[str, ModelFamily] = {
         supported={"decoder_sparse_step": 1, "mlp_only_layers": []},
         window_pattern=lambda hf: "L",
     ),
-    "gemma2": ModelFamily(
-        "Gemma2ForCausalLM",
-        _GEMMA_KEYS | {"attn_logits_soft_cap": "attn_logit_softcapping"},
-        _GEMMA_DEFAULTS
-        | {"rope_theta": 1e4, "attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0},
-        _GEMMA_MODULES,
-        options=_GEMMA_OPTIONS,
-        supported={"use_bidirectional_attention": False},
-        window_pattern=lambda hf: "LG",
-        heads_divide_width=True,
-    ),
-    "gemma3_text": ModelFamily(
-        "Gemma3ForCausalLM",
-        _GEMMA_KEYS,
-        _GEMMA_DEFAULTS | {"vocab_size": 262208, "rope_theta": 1e6, "rope_local_base_freq": 1e4},
-        _GEMMA_MODULES,
-        options=_GEMMA_OPTIONS | {"use_qk_norm": True},
-        supported={"use_bidirectional_attention": False, "attn_logit_softcapping": None},
-        window_pattern=lambda hf: "L" * (hf.get("sliding_window_pattern", 6) - 1) + "G",
-        has_local_rope=True,
-        heads_divide_width=True,
-    ),
+    **gemma.FAMILIES,
     "smollm3": ModelFamily(
         "SmolLM3ForCausalLM",
         KEYS | BIAS_KEYS | {"mlp_bias": "mlp_bias"},
@@ -307,10 +253,10 @@ FAMILIES: dict[str, ModelFamily] = {
             "layers/attention/sinks": Whole("layers.{}.self_attn.sinks"),
             "layers/experts/router": "layers.{}.mlp.router",
             # One tensor holds all of a layer's experts, with gate and up in alternate columns.
-            "layers/experts/up/kernel": Whole(f"{_EXPERTS}.gate_up_proj", 2, lambda up: up.mT),
-            "layers/experts/up/bias": Whole(f"{_EXPERTS}.gate_up_proj_bias", 1, lambda up: up.mT),
-            "layers/experts/down/kernel": Whole(f"{_EXPERTS}.down_proj", 2),
-            "layers/experts/down/bias": Whole(f"{_EXPERTS}.down_proj_bias", 1),
+            "layers/experts/up/kernel": Whole(f"{_EXPERTS}.gate_up_proj", (1, 1), lambda x: x.mT),
+            "layers/experts/up/bias": Whole(f"{_EXPERTS}.gate_up_proj_bias", (1,), lambda x: x.mT),
+            "layers/experts/down/kernel": Whole(f"{_EXPERTS}.down_proj", (1, 1)),
+            "layers/experts/down/bias": Whole(f"{_EXPERTS}.down_proj_bias", (1,)),
         },
         options={
             "attention_sink": True,

@@ -9,23 +9,39 @@ import numpy as np
 
 from durax.config import ModelConfig
 from durax.convert.architecture import repeated
-from durax.model.layer_kinds import layer_groups, layer_kinds
+from durax.model.layer_kinds import LayerKind, depth_names, layers_by_path, predictor_kind
 
 Json = Mapping[str, Any]
-# Picks one tensor's share of a fused parameter. It returns a view, so import can write through it.
-Part = Callable[[np.ndarray], np.ndarray]
+# Picks one tensor's share of a fused parameter. It returns a view, so import can write through it,
+# or a list of views that the tensor holds one after another.
+Part = Callable[[np.ndarray], np.ndarray | list[np.ndarray]]
+Parts = Mapping[str, Part]
 
 
 class Whole(NamedTuple):
     """A tensor that is no module's `weight` or `bias`: its full name, and how it lies."""
 
     name: str
-    # The leading axes of `view` that the tensor has too. The others merge into its last.
-    kept_axes: int = 0
+    # How many axes of `view` merge into each of the tensor's. The rest merge into its last.
+    merged_axes: tuple[int, ...] = ()
     view: Part = lambda block: block
 
 
-Modules = Mapping[str, str | Whole | Mapping[str, Part]]
+Modules = Mapping[str, str | Whole | Parts | Callable[[ModelConfig], Parts]]
+
+
+class Predictors(NamedTuple):
+    """How a family stores multi-token prediction."""
+
+    # Our modules, and their full names in the files. {} takes the layer's number.
+    modules: Mapping[str, str]
+    # Whether the numbers go on from the decoder's. If not, all depths have the same names for what
+    # lies around their layer, so an export has room for one.
+    follow_layers: bool
+
+    def names(self, model: ModelConfig, index: int) -> dict[str, str]:
+        number = index + (model.num_layers if self.follow_layers else 0)
+        return {ours: theirs.format(number) for ours, theirs in self.modules.items()}
 
 
 class ModelFamily(NamedTuple):
@@ -55,6 +71,7 @@ class ModelFamily(NamedTuple):
     heads_divide_width: bool = False
     # Whether local layers have a rotation of their own, which is never stretched.
     has_local_rope: bool = False
+    predictors: Predictors | None = None
 
 
 KEYS = {
@@ -77,6 +94,7 @@ EXPERT_KEYS = {
 }
 EXPERT_DEFAULTS = {"router_aux_loss_coef": 0.001}
 DEFAULTS = {"hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 1e4}
+WINDOW_TYPES = {"L": "sliding_attention", "G": "full_attention"}
 # The options of a model whose dense layers leave none for the experts that its config describes.
 NO_EXPERTS = {
     "num_experts": 1,
@@ -130,6 +148,10 @@ MODULES: Modules = {
         "layers.{}.self_attn.k_proj": lambda fused: fused[..., -2, :],
         "layers.{}.self_attn.v_proj": lambda fused: fused[..., -1, :],
     },
+    "layers/attention/qk": {
+        "layers.{}.self_attn.q_proj": lambda fused: fused[..., :-1, :],
+        "layers.{}.self_attn.k_proj": lambda fused: fused[..., -1, :],
+    },
     "layers/attention/query_norm": "layers.{}.self_attn.q_norm",
     "layers/attention/key_norm": "layers.{}.self_attn.k_norm",
     "layers/attention/out": "layers.{}.self_attn.o_proj",
@@ -152,17 +174,25 @@ class TensorView(NamedTuple):
     transposed: bool = False
 
     def take(self, block: np.ndarray) -> np.ndarray:
-        part = self.part(block)
-        merged = part.reshape(self._merged_shape(part))
+        pieces = [piece.reshape(self._merged_shape(piece)) for piece in self._pieces(block)]
+        merged = np.concatenate(pieces, -1) if pieces[1:] else pieces[0]
         return merged.T if self.transposed else merged
 
     def put(self, block: np.ndarray, tensor: np.ndarray) -> None:
-        part = self.part(block)
-        part[...] = (tensor.T if self.transposed else tensor).reshape(part.shape)
+        rest = tensor.T if self.transposed else tensor
+        for piece in self._pieces(block):
+            own, rest = np.split(rest, [self._merged_shape(piece)[-1]], -1)
+            piece[...] = own.reshape(piece.shape)
 
     def shape(self, block_shape: tuple[int, ...]) -> tuple[int, ...]:
-        shape = self._merged_shape(self.part(np.broadcast_to(np.int8(0), block_shape)))
+        pieces = self._pieces(np.broadcast_to(np.int8(0), block_shape))
+        shapes = [self._merged_shape(piece) for piece in pieces]
+        shape = (*shapes[0][:-1], sum(each[-1] for each in shapes))
         return shape[::-1] if self.transposed else shape
+
+    def _pieces(self, block: np.ndarray) -> list[np.ndarray]:
+        part = self.part(block)
+        return part if isinstance(part, list) else [part]
 
     def _merged_shape(self, part: np.ndarray) -> tuple[int, ...]:
         sizes, rest = [], part.shape
@@ -176,29 +206,57 @@ def blocks(
     family: ModelFamily, model: ModelConfig, path: str, shape: tuple[int, ...]
 ) -> Iterator[tuple[tuple[int, ...], list[TensorView]]]:
     """The index of each block of the parameter at `path`, with the tensors that make it up."""
-    group, _, within = path.partition("/")
-    layers = layer_groups(model).get(group)
-    if layers:
-        kind = layer_kinds(model)[layers[0]]
-        if kind.has_experts:
-            within = within.replace("mlp/", "experts/")
-        if kind.has_delta_net:
-            within = within.replace("attention/", "delta_net/")
-        path = f"layers/{within}"
-    tensors = _tensors(family, path)
+    tensors, numbers = _located(family, model, path)
     for index in np.ndindex(shape[: tensors[0].name.count("{}")]):
-        numbers = (layers[index[0]], *index[1:]) if layers else ()
-        yield index, [tensor._replace(name=tensor.name.format(*numbers)) for tensor in tensors]
+        labels = (numbers[index[0]], *index[1:]) if numbers else index
+        yield index, [tensor._replace(name=tensor.name.format(*labels)) for tensor in tensors]
 
 
-def _tensors(family: ModelFamily, path: str) -> list[TensorView]:
+def _located(
+    family: ModelFamily, model: ModelConfig, path: str
+) -> tuple[list[TensorView], list[int]]:
+    """The tensors of one block, and the numbers of the layers that the parameter stacks, if any."""
+    if path.startswith("mtp/"):
+        return _predictor_tensors(family, model, path), []
+    group, _, within = path.partition("/")
+    if layers := layers_by_path(model).get(group):
+        return _layer_tensors(family, model, layers[0], within), layers[1]
+    return _tensors(family, model, path), []
+
+
+def _layer_tensors(
+    family: ModelFamily, model: ModelConfig, kind: LayerKind, within: str
+) -> list[TensorView]:
+    if kind.has_experts:
+        within = within.replace("mlp/", "experts/")
+    if kind.has_delta_net:
+        within = within.replace("attention/", "delta_net/")
+    if model.attention_shape(is_local=kind.window > 0).shares_kv:
+        within = within.replace("attention/qkv/", "attention/qk/")
+    return _tensors(family, model, f"layers/{within}")
+
+
+def _predictor_tensors(family: ModelFamily, model: ModelConfig, path: str) -> list[TensorView]:
+    assert family.predictors
+    _, depth, module, within = path.split("/", 3)
+    name = family.predictors.names(model, depth_names(model).index(depth))[module]
+    if module != "layer":
+        merged_axes = () if within == "scale" else (1,)
+        return [TensorView(f"{name}.weight", lambda block: block, merged_axes, module == "join")]
+    tensors = _layer_tensors(family, model, predictor_kind(model), within)
+    return [t._replace(name=t.name.replace(f"{family.prefix}layers.{{}}", name)) for t in tensors]
+
+
+def _tensors(family: ModelFamily, model: ModelConfig, path: str) -> list[TensorView]:
     """The tensors of one block, with {} in their names for its numbers."""
     module, _, kind = path.rpartition("/")
     names = family.modules.get(path) or family.modules[module]
     prefix = "" if module == "head" else family.prefix
     if isinstance(names, Whole):
-        return [TensorView(prefix + names.name, names.view, (1,) * names.kept_axes)]
+        return [TensorView(prefix + names.name, names.view, names.merged_axes)]
 
+    if callable(names):
+        names = names(model)
     parts = {names: lambda block: block} if isinstance(names, str) else names
     if kind in ("scale", "bias"):
         suffix = ".bias" if kind == "bias" else ".weight"

@@ -3,6 +3,7 @@
 The `safetensors` package opens local files only, and gives NumPy no 8-bit floats.
 """
 
+import itertools
 import json
 import math
 import re
@@ -24,6 +25,7 @@ _LENGTH_BYTES, _MAX_HEADER_BYTES = 8, 10**8
 # The values of the four-bit float E2M1, by their bits.
 _FP4_MAGNITUDES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
 _FP4 = np.concatenate([_FP4_MAGNITUDES, -_FP4_MAGNITUDES])
+_STACKED_EXPERTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
 class StoredTensor(NamedTuple):
@@ -89,6 +91,15 @@ def stored_tensors(location: str) -> dict[str, StoredTensor]:
     return {bare_name(tensor.name): tensor for file in files for tensor in _tensors_in(file)}
 
 
+def tensor_names(location: str) -> list[str]:
+    """By `bare_name`, and none without weights. Of a sharded model this needs only the index."""
+    folder = folder_with(location, WEIGHTS, INDEX)
+    if storage.stat(f"{folder}/{WEIGHTS}"):
+        return [bare_name(tensor.name) for tensor in _tensors_in(f"{folder}/{WEIGHTS}")]
+    has_index = storage.stat(f"{folder}/{INDEX}")
+    return list(map(bare_name, _weight_map(folder, location))) if has_index else []
+
+
 def bare_name(name: str) -> str:
     """The name without the wrappers that depend on which class saved the model."""
     return re.sub(r"^((model|transformer|language_model)\.)+", "", name)
@@ -102,10 +113,14 @@ def _file_names(folder: str, location: str) -> list[str]:
             f"{location} has no {WEIGHTS}. Durax never unpickles, so it can't read "
             "pytorch_model.bin: save the model again with transformers' save_pretrained."
         )
+    return sorted(set(map(str, _weight_map(folder, location).values())))
+
+
+def _weight_map(folder: str, location: str) -> dict[str, Any]:
     files = read_json(f"{folder}/{INDEX}").get("weight_map")
     if not isinstance(files, dict):
         raise InputError(f"{INDEX} in {location} has no weight_map from tensors to files")
-    return sorted(set(map(str, files.values())))
+    return files
 
 
 def _tensors_in(file: str) -> list[StoredTensor]:
@@ -143,6 +158,23 @@ def _read(file: str, start: int, size: int) -> bytes:
     if content is None:
         raise InputError(f"{file} is missing")
     return content
+
+
+def with_experts_apart(stored: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """Qwen3.5 stacks a layer's experts, `[experts, outputs, inputs]`. Each matrix is a range."""
+    tensors = {}
+    for name, stack in stored.items():
+        module, _, last = name.rpartition(".")
+        parts = _STACKED_EXPERTS.get(last)
+        if not (parts and len(stack.shape) == 3 and stack.dtype in FLOAT_TYPES):
+            tensors[name] = stack
+            continue
+        experts, outputs, inputs = stack.shape
+        shape = outputs // len(parts), inputs
+        for place, (expert, part) in enumerate(itertools.product(range(experts), parts)):
+            start = stack.start + place * _size(shape, stack.dtype)
+            tensors[f"{module}.{expert}.{part}.weight"] = stack._replace(start=start, shape=shape)
+    return tensors
 
 
 def fp8_block(hf: Mapping[str, Any]) -> tuple[int, ...]:

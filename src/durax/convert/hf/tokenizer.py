@@ -26,11 +26,15 @@ _DROPPED_SETTINGS = """
     vocab_file merges_file tokenizer_file special_tokens_map_file sp_model_kwargs extra_ids
 """.split()
 _SAMPLE = " Two  spaces,\ta tab:\n\n    it's 12345.6 naïve cafe\u0301 — 東京 🙂 don't "
-# How transformers' Qwen2Tokenizer splits words, whatever tokenizer.json says.
+# For these model types, AutoTokenizer splits words so, whatever tokenizer.json says.
 _QWEN_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?%s+|\p{N}| ?[^\s%s\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_IMPOSED_WORDS = {
+    "qwen2": _QWEN_WORDS % (r"\p{L}", r"\p{L}"),
+    "qwen3_5_moe_text": _QWEN_WORDS % (r"[\p{L}\p{M}]", r"\p{L}\p{M}"),
+}
 
 
 def write_tokenizer(
@@ -112,7 +116,10 @@ def _published_settings(published: Files, converted: tokenizers.Tokenizer) -> di
     return kept
 
 
-def splits_as_qwen_does(tokenizer: Tokenizer) -> bool:
+def survives_in(model_type: str, tokenizer: Tokenizer) -> bool:
+    """Whether AutoTokenizer would give its ids beside a model of this type."""
+    if model_type not in _IMPOSED_WORDS:
+        return True
     if not isinstance(tokenizer, HuggingFaceTokenizer):
         return False
     match json.loads(tokenizer.backend.to_str()):
@@ -126,7 +133,7 @@ def splits_as_qwen_does(tokenizer: Tokenizer) -> bool:
             },
             "model": {"type": "BPE", "ignore_merges": False},
         }:
-            return bool(words == _QWEN_WORDS)
+            return bool(words == _IMPOSED_WORDS[model_type])
     return False
 
 

@@ -23,6 +23,8 @@ from durax.convert.hf.stored_tensors import (
     dequantized,
     fp8_block,
     stored_tensors,
+    tensor_names,
+    with_experts_apart,
 )
 from durax.errors import InputError
 
@@ -34,7 +36,10 @@ Tensors = dict[str, FloatTensor]
 MAX_FILE_BYTES = 2 * 10**9
 # Old files hold masks and rotary frequencies, which follow from the config.
 _DERIVED = re.compile(r".*(\.attn\.(masked_)?bias|rotary_emb\.inv_freq)")
-_VISION = ("vision_tower.", "multi_modal_projector.")
+_OTHER_SENSES = {
+    "vision tower": ("vision_tower.", "multi_modal_projector.", "embed_vision.", "visual."),
+    "audio tower": ("audio_tower.", "embed_audio."),
+}
 
 
 def load_params(
@@ -43,7 +48,8 @@ def load_params(
     """The model's weights, or `only` those so named, with the template's shardings and types."""
     leaves = flatten_dict(template, sep="/")
     model, stored = _open(location)
-    stored = _parameters(stored, location, family, model)
+    model = model.model_copy(update={"mtp_num_layers": len(template.get("mtp", ()))})
+    stored = _parameters(_without_spare_predictors(stored, family, model), location, family, model)
     _check(location, family, model, leaves, stored)
     # A parameter exists twice for a moment, which costs least while few others are loaded.
     paths = sorted(only or leaves, key=lambda path: -leaves[path].size)
@@ -51,13 +57,30 @@ def load_params(
     return dict(unflatten_dict(params, sep="/"))
 
 
+def predictor_count(location: str, family: ModelFamily, options: Mapping[str, Any]) -> int:
+    """The layers of multi-token prediction. config.json may state some that were never saved."""
+    if not family.predictors:
+        return 0
+    return _count_predictors(tensor_names(location), family, ModelConfig.model_construct(**options))
+
+
+def _count_predictors(names: Collection[str], family: ModelFamily, model: ModelConfig) -> int:
+    count = 0
+    while family.predictors:
+        layer = bare_name(family.predictors.names(model, count)["layer"])
+        if f"{layer}.input_layernorm.weight" not in names:
+            break
+        count += 1
+    return count
+
+
 def stored_dtype(location: str) -> str:
     """The type that holds every weight exactly. config.json often states another."""
-    # A router's bias is float32 whatever the others are.
+    # Buffers are float32 whatever the others are.
     types = {
         tensor.dtype
         for name, tensor in _open(location)[1].items()
-        if not name.endswith("e_score_correction_bias")
+        if not name.endswith(("e_score_correction_bias", "layer_scalar"))
     }
     return FLOAT_TYPES.get(types.pop(), "float32") if len(types) == 1 else "float32"
 
@@ -65,15 +88,28 @@ def stored_dtype(location: str) -> str:
 def _open(location: str) -> tuple[ModelConfig, Tensors]:
     """The options in config.json, which say where each layer is stacked, and the tensors."""
     hf = read_json(f"{folder_with(location, CONFIG)}/{CONFIG}")
-    model = ModelConfig.model_construct(**read_config(hf, location)[1])
+    family, options = read_config(hf, location)
     stored = {k: v for k, v in stored_tensors(location).items() if not _DERIVED.fullmatch(k)}
-    return model, dequantized(stored, fp8_block(hf))
+    if "layers/experts/up/kernel" not in family.modules:  # which would be all of them in one
+        stored = with_experts_apart(stored)
+    return ModelConfig.model_construct(**options), dequantized(stored, fp8_block(hf))
+
+
+def _without_spare_predictors(stored: Tensors, family: ModelFamily, model: ModelConfig) -> Tensors:
+    """Without the layers that the user dropped, and the copies of the embedding and the head."""
+    if not family.predictors:
+        return stored
+    wanted, spare = set(), set()
+    for index in range(_count_predictors(stored, family, model)):
+        for module, name in family.predictors.names(model, index).items():
+            is_wanted = index < model.mtp_num_layers and module not in ("embedding", "head")
+            (wanted if is_wanted else spare).add(f"{bare_name(name)}.")
+    prefixes = tuple(spare - wanted)
+    return {name: tensor for name, tensor in stored.items() if not name.startswith(prefixes)}
 
 
 def _parameters(stored: Tensors, location: str, family: ModelFamily, model: ModelConfig) -> Tensors:
-    # Qwen3-Next keeps these under `mtp`, and DeepSeek-V3 as further layers that have an `eh_proj`.
-    predictors = ("mtp.", *(name.partition("eh_proj")[0] for name in stored if ".eh_proj." in name))
-    for prefixes, part in (_VISION, "vision tower"), (predictors, "multi-token prediction"):
+    for part, prefixes in _OTHER_SENSES.items():
         if any(name.startswith(prefixes) for name in stored):
             logger.warning("Taking the text model of %s, without its %s", location, part)
             stored = {k: v for k, v in stored.items() if not k.startswith(prefixes)}
