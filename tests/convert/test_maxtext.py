@@ -25,7 +25,6 @@ from durax.parallel.mesh import create_mesh
 from durax.train.starting_point import find_start
 from durax.train.step import TrainStep
 from tests.convert.record_maxtext import CASES, SAVED_STEP
-from tests.gcs import gcs_bucket  # noqa: F401
 from tests.helpers import losses, start_job
 
 UPDATES = SAVED_STEP + 1
@@ -193,12 +192,12 @@ def test_two_processes_go_on_as_one_does(unpack, tmp_path):
     assert found[1] == pytest.approx(found[0], abs=1e-4)
 
 
-def test_a_checkpoint_in_a_bucket_with_an_unfinished_one_after_it(unpack, gcs_bucket):  # noqa: F811
+def test_a_checkpoint_in_a_bucket_with_an_unfinished_one_after_it(unpack, bucket):
     case = unpack("qwen2.5")
     for file in filter(Path.is_file, case.run.rglob("*")):
-        storage.write_atomically(f"{gcs_bucket}/{file.relative_to(case.run)}", file.read_bytes())
-    storage.write_atomically(f"{gcs_bucket}/checkpoints/9/items/_METADATA", b"{")
-    assert_same(case.load(gcs_bucket)[1], case.load()[1])
+        storage.write_atomically(f"{bucket}/{file.relative_to(case.run)}", file.read_bytes())
+    storage.write_atomically(f"{bucket}/checkpoints/9/items/_METADATA", b"{")
+    assert_same(case.load(bucket)[1], case.load()[1])
 
 
 def test_maxtexts_own_preset_outlasts_a_resume(unpack, caplog):

@@ -14,12 +14,9 @@ from durax.convert.adoption import where_the_run_is
 from durax.eval import checkpoints
 from durax.eval.checkpoints import CheckpointScorer
 from durax.eval.evaluator import Evaluator
-from tests import gcs
 from tests.eval.support import write_lines
 from tests.helpers import read_lines, run_job, start_durax
 from tests.trainers import tiny_trainer
-
-gcs_bucket = gcs.gcs_bucket
 
 SUMS = [{"context": f"{n}+1=", "choices": [f"{n + 1}", "x"], "answer": 0} for n in range(4)]
 RUN = {"steps": 6, "checkpoint_period": 2, "eval_interval": 4}
@@ -211,10 +208,10 @@ def test_bad_input_gets_one_message(run, durax_says, tmp_path):
     assert "Upgrade Durax" in durax_says("eval", run / "config.yml", "--all", code=2)
 
 
-def test_scores_are_stored_in_a_bucket(run, task, score_all, scored, gcs_bucket):
+def test_scores_are_stored_in_a_bucket(run, task, score_all, scored, bucket):
     from durax import storage
 
-    storage.copy(run, remote := f"{gcs_bucket}/default")
+    storage.copy(run, remote := f"{bucket}/default")
     cache = f"data_cache_dir={run.parent}/cache"
     assert score_all(remote, task, cache) == score_all(remote, task, cache)
     assert len(scored) == 3 and list(curves(remote)["eval/sums/accuracy"]) == [2, 4, 6]

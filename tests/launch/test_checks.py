@@ -8,7 +8,7 @@ import jax
 import pytest
 
 from durax import Trainer, storage
-from tests.gcs import emulator, gcs_bucket  # noqa: F401
+from tests.buckets import server_of
 from tests.helpers import TINY, tiny_config
 from tests.launch.support import CLUSTER, launch
 
@@ -116,19 +116,19 @@ def test_the_settings_that_a_run_keeps_count(way, trained, refusal, durax_says):
 
 
 @pytest.mark.slow
-def test_a_bucket_is_checked_for_any_launcher(gcs_bucket, trained, refusal, caplog):  # noqa: F811
-    storage.copy(trained, f"{gcs_bucket}/runs")
-    storage.write_atomically(f"{gcs_bucket}/web/a.txt", b"text")
-    seen = {"base_output_directory": f"{gcs_bucket}/runs", "launch_check_storage": True}
+def test_a_bucket_is_checked_for_any_launcher(bucket, trained, refusal, caplog):
+    storage.copy(trained, f"{bucket}/runs")
+    storage.write_atomically(f"{bucket}/web/a.txt", b"text")
+    seen = {"base_output_directory": f"{bucket}/runs", "launch_check_storage": True}
     seen["run_name"] = "default"
     assert "2 doesn't divide into 4" in refusal("jobset", **seen, ici_tensor_parallelism=4)
     seen["run_name"] = "new"
-    assert "no data file matches" in refusal("xpk", **seen, train_files=f"{gcs_bucket}/wbe")
-    assert "there is no bucket" in refusal("xpk", **seen, train_files=f"{gcs_bucket}-typo/web")
+    assert "no data file matches" in refusal("xpk", **seen, train_files=f"{bucket}/wbe")
+    assert "there is no bucket" in refusal("xpk", **seen, train_files=f"{bucket}-typo/web")
     # The second folder may be in the image.
-    refusal("skypilot", code=0, **seen, train_files=f"{gcs_bucket}/web;/in/the/image")
+    refusal("skypilot", code=0, **seen, train_files=f"{bucket}/web;/in/the/image")
 
-    emulator().fault = lambda request: "refuse"
+    server_of(bucket).fault = lambda request: "refuse"
     with caplog.at_level("INFO"):
-        refusal("jobset", code=0, **seen, train_files=f"{gcs_bucket}/wbe")
-    assert f"Nothing in {gcs_bucket} is checked" in caplog.text
+        refusal("jobset", code=0, **seen, train_files=f"{bucket}/wbe")
+    assert f"Nothing in {bucket} is checked" in caplog.text

@@ -13,12 +13,9 @@ import yaml
 import durax
 from durax import storage
 from durax.cli.main import run_command
-from tests import gcs
 from tests.eval.support import write_lines
 from tests.helpers import losses, read_lines, run_job
 from tests.trainers import tiny_trainer
-
-gcs_bucket = gcs.gcs_bucket
 
 COOL = "learning_rate_final_fraction=0"
 PLAIN = {"steps": 12, "checkpoint_period": 4, "log_period": 3}
@@ -249,10 +246,10 @@ def test_a_run_of_the_first_release_can_be_branched(tmp_path, monkeypatch, branc
         assert {name: line[name] for name in expected} == pytest.approx(expected, abs=1e-4)
 
 
-def test_in_a_bucket(trunk, durax_says, gcs_bucket):
-    storage.copy(trunk, f"{gcs_bucket}/runs/trunk")
-    durax_says("branch", f"{gcs_bucket}/runs/trunk/checkpoints/8/", "run_name=b", "steps=1")
-    line = json.loads(storage.read(f"{gcs_bucket}/runs/b/metrics.jsonl"))
+def test_in_a_bucket(trunk, durax_says, bucket):
+    storage.copy(trunk, f"{bucket}/runs/trunk")
+    durax_says("branch", f"{bucket}/runs/trunk/checkpoints/8/", "run_name=b", "steps=1")
+    line = json.loads(storage.read(f"{bucket}/runs/b/metrics.jsonl"))
     assert (line["step"], line["learning/loss"]) == (9, losses(trunk)[9])
 
 
