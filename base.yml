@@ -3,7 +3,7 @@
 
 # ---- Run
 run_name: default                # names the run's folder; the same name resumes the run
-base_output_directory: runs      # holds the run folders: a local path or gs://bucket/path
+base_output_directory: runs      # holds the run folders: a local path, gs://bucket/path or s3://bucket/path
 steps: auto                      # updates to make; -1 derives them from num_epoch; auto is 300, or -1 if num_epoch is set
 total_tokens: None               # the run's length in tokens, in place of steps
 tokens_per_parameter: None       # or as this many tokens for each parameter; about 20 makes the most of the compute
@@ -305,7 +305,7 @@ checkpoint_backup_period_seconds: 0  # seconds between permanent saves; 0 for no
 checkpoint_keep_best: 0          # also save and keep this many best steps by monitor_metric
 save_checkpoint_on_completion: true  # save the last step
 checkpoint_timeout_seconds: 1200 # a save or restore that takes longer has failed
-local_checkpoint_directory: ""   # a folder on each host's own disk, for frequent saves
+local_checkpoint_directory: ""   # a folder on each host's own disk, for frequent saves; a partner host keeps a copy
 local_checkpoint_period: 0       # steps between saves there; 0 saves there only on preemption
 load_parameters_path: ""         # start from these weights: a checkpoint, run or Hugging Face folder, hf://org/name, models:/name/1, clearml://id
 load_full_state_path: ""         # start from this checkpoint or run, with its optimizer, step and data position
