@@ -1,3 +1,5 @@
+import re
+import shlex
 import shutil
 from pathlib import Path
 
@@ -108,6 +110,19 @@ def test_what_a_teacher_is_refused_for(tmp_path, teacher, durax_says):
         TrainStep(*wide)
 
 
+def test_the_refusal_of_another_tokenizer_gives_a_command_that_works(
+    tmp_path, teacher, durax_says, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    write_tokenizer(tmp_path / "my tokens.json")
+    own = {"tokenizer_path": tmp_path / "my tokens.json", "vocab_size": 300}
+    with pytest.raises(durax.ConfigError, match="another tokenizer") as refusal:
+        TrainStep(*configure(teacher_path=teacher, **own))
+    durax_says(*shlex.split(re.search("`durax (resize .*)`", str(refusal.value))[1]))
+    step = TrainStep(*configure(teacher_path="teacher", **own))
+    assert step.teacher.model.config.vocab_size == 300
+
+
 @pytest.mark.long
 def test_a_users_module_learns_and_teaches(tmp_path, teacher):
     def fit(name, **settings):
@@ -189,7 +204,8 @@ def test_a_plan_counts_the_teacher(tmp_path, teacher):
     assert taught.argument_bytes - plain.argument_bytes == 4 * plain.parameters
     assert (plain.teacher_bytes, taught.teacher_bytes) == (0, 4 * plain.parameters)
     assert "  teacher" in plan_text(taught)
-    assert "  teacher" not in plan_text(plain)
+    assert f"{plain.parameters:,} parameters, frozen" in plan_text(taught)
+    assert "teacher" not in plan_text(plain).lower()
     assert taught.checkpoint_bytes == plain.checkpoint_bytes
     assert taught.compute_seconds == pytest.approx(4 / 3 * plain.compute_seconds)
     assert taught.campaign.chip_hours == pytest.approx(4 / 3 * plain.campaign.chip_hours)
@@ -200,3 +216,18 @@ def test_two_processes_go_on_from_one(tmp_path, teacher, straight):
     run = train(tmp_path, 3, teacher_path=teacher)
     run_job("train", *tiny_arguments(tmp_path, record_internal_nn_metrics=2, replay_check_period=2))
     assert losses(run) == pytest.approx(losses(straight), rel=1e-5)
+
+
+@pytest.mark.long
+def test_a_resized_student_with_its_own_loss_on_two_processes(tmp_path, teacher, durax_says):
+    changes = {"base_num_decoder_layers": 3, "num_experts": 2, "mtp_num_layers": 1}
+    words = [f"{key}={value}" for key, value in changes.items()]
+    durax_says("resize", teacher, "--out", tmp_path / "student", *words)
+    own = changes | {"load_parameters_path": tmp_path / "student", "teacher_path": teacher}
+    own |= {"loss_factory": "optax:softmax_cross_entropy_with_integer_labels"}
+    straight = train(tmp_path, run_name="straight", **own)
+    assert read_lines(f"{straight}/metrics.jsonl")[0]["learning/distill_loss"] < 1e-6
+    train(tmp_path, 3, run_name="resumed", **own)
+    assert losses(train(tmp_path, run_name="resumed", **own)) == losses(straight)
+    run_job("train", *tiny_arguments(tmp_path, run_name="two", **own))
+    assert losses(tmp_path / "two") == pytest.approx(losses(straight), rel=1e-4)

@@ -56,6 +56,7 @@ class CampaignPlan:
     """With no length to go by, it has no phases and its totals are None."""
 
     parameters: int
+    teacher_parameters: int | None
     shape: dict[str, int]  # the keys that model_size has set
     chips: int
     peak_of: str  # the device whose peak rate the chip-hours assume
@@ -176,6 +177,7 @@ def plan_campaign(ahead: Forecast, chips: Chips, step: TrainStep | None = None) 
     ]
     return CampaignPlan(
         parameters=step.model.parameter_count,
+        teacher_parameters=step.teacher.model.parameter_count if step.teacher else None,
         shape={k: getattr(config, k) for k in SHAPE_KEYS if config.origins[k] == FROM_SIZE},
         chips=chips.devices,
         peak_of=peak_of,

@@ -15,6 +15,8 @@ def campaign_text(campaign: CampaignPlan) -> str:
         "Parameters": f"{campaign.parameters:,}",
         "Checkpoint": _size(campaign.checkpoint_bytes),
     }
+    if campaign.teacher_parameters:
+        rows["Teacher"] = f"{campaign.teacher_parameters:,} parameters, frozen and not saved"
     if campaign.shape:
         rows["From model_size"] = " ".join(f"{key}={size}" for key, size in campaign.shape.items())
     if campaign.phases:

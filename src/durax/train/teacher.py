@@ -158,10 +158,11 @@ def _check_tokenizer(config: Config, teacher: Config) -> None:
             problem = f"it has {teacher_rows} ids, so it was trained with another tokenizer"
             raise config.error(problem, "vocab_size", "tokenizer_path")
     elif not have_same_ids(tokenizer, load_tokenizer(teacher.data)):
-        problem = (
-            f"it has another tokenizer. Set tokenizer_path={teacher.data.tokenizer_path}, "
-            "or give it this one with `durax resize`"
-        )
+        words = ["durax", "resize", config.distillation.teacher_path, "--out", "teacher"]
+        command = shlex.join([*words, f"tokenizer_path={data.tokenizer_path}"])
+        problem = f"it has another tokenizer. `{command}` makes a copy with this one"
+        if not config.has_start:  # which would have settled the run's tokenizer
+            problem += f". Set tokenizer_path={teacher.data.tokenizer_path} to use it as it is"
         raise config.error(problem, "tokenizer_path")
     if teacher_rows < min(rows, tokenizer.vocab_size):
         problem = f"it has {teacher_rows} ids, too few for this tokenizer. `durax resize` adds more"
