@@ -14,6 +14,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 import durax
@@ -45,27 +46,33 @@ def held_out(metrics: Mapping[str, float]) -> str:
     return f"{metrics['eval/avg_loss']:.3f} on {metrics['eval/total_weights']:.0f} held-out tokens"
 
 
-def logits_moved_by_new_tokens(folder: Path, settings: dict[str, Any]) -> float:
+def new_tokens_change_nothing(folder: Path, settings: dict[str, Any]) -> bool:
     with durax.Trainer(durax.load_config(**settings, load_parameters_path=MODEL)) as trainer:
         tokenizer = load_tokenizer(trainer.config.data)
         tokens = np.array([tokenizer.encode(PROMPT)])
-        before = trainer.logits(tokens)
+        before, old_params = trainer.logits(tokens), trainer.get_params()
         print(f"the teacher: {held_out(trainer.evaluate())}", flush=True)
     tokenizer.backend.add_tokens(NEW_TOKENS)
     tokenizer.backend.save(str(folder / "tokenizer.json"))
     extended = resized(folder / "extended", tokenizer_path=folder / "tokenizer.json")
     config = durax.load_config(**settings, load_parameters_path=extended, run_name="extended")
     with durax.Trainer(config) as trainer:
-        after = trainer.logits(tokens)
-    moved = float(np.abs(after[..., : before.shape[-1]] - before).max())
-    print(f"{before.shape[-1]} tokens became {after.shape[-1]}; the old logits moved by {moved:g}")
-    return moved
+        after, params = trainer.logits(tokens), trainer.get_params()
+    kept = jax.tree.map(lambda old, new: np.array_equal(old, new[: len(old)]), old_params, params)
+    moved = np.abs(after[..., : before.shape[-1]] - before).max()
+    print(
+        f"{before.shape[-1]} tokens became {after.shape[-1]}. The old weights are the same: "
+        f"{jax.tree.all(kept)}. Logits of up to {np.abs(before).max():.1f} moved by {moved:.2g}",
+        flush=True,
+    )
+    # A product with a longer table may sum in another order, so the logits' last bits can differ.
+    return jax.tree.all(kept) and bool(moved < 1e-4)
 
 
 def main(folder: Path, train_files: str, eval_files: str, *overrides: str) -> int:
     files = {"train_files": train_files, "eval_files": eval_files, "base_output_directory": folder}
     settings = SETTINGS | files | dict(word.split("=", 1) for word in overrides)
-    moved = logits_moved_by_new_tokens(folder, settings)
+    is_unchanged = new_tokens_change_nothing(folder, settings)
 
     cut = resized(folder / "cut", base_num_decoder_layers=LAYERS)
     students = {
@@ -80,7 +87,7 @@ def main(folder: Path, train_files: str, eval_files: str, *overrides: str) -> in
             metrics = trainer.fit().metrics
         print(f"{name} at a rate of {rate:g}: {held_out(metrics)}", flush=True)
         best[name] = min(best[name], metrics["eval/avg_loss"])
-    return int(moved > 1e-5 or best["cut"] >= best["random"])
+    return int(not is_unchanged or best["cut"] >= best["random"])
 
 
 if __name__ == "__main__":
