@@ -199,6 +199,7 @@ def test_bad_input_gets_one_message(run, durax_says, tmp_path):
         ([f"base_output_directory={tmp_path}/none", "--watch"], "none/default is not a folder"),
         ([f"base_output_directory={tmp_path}/none", "--watch", "eval_tasks=/no"], "no JSON Lines"),
         ([f"load_parameters_path={run}", "--all"], "Give its config.yml"),
+        ([run, "--all"], f"Did you mean {run}/config.yml?"),
         ([run / "config.yml", "--all", "eval_tasks=/no/such"], "no JSON Lines or Parquet file"),
         ([run / "config.yml", "--all", "base_mlp_dim=8"], "has base_mlp_dim=64"),
     ]:

@@ -212,6 +212,7 @@ def test_bad_input_is_refused_and_leaves_nothing(trunk, campaign, branch, durax_
         (trunk, "run_name=b steps=2 opt_type=muon", "has opt_type=adamw"),
         (trunk, "run_name=b steps=2 wsd_decay_style=cosine", "without lr_schedule_type=wsd"),
         (trunk / "checkpoints/5", "run_name=b steps=2", "checkpoints/5 is no checkpoint"),
+        (trunk / "checkpoints/5", "run_name=b steps=2", "The run has steps 4, "),
         (trunk / "checkpoints/4", "run_name=trunk steps=2", "the trunk's name"),
         (trunk, "run_name=unsaved steps=2", "holds another run"),
         (trunk, "run_name=cool steps=2", "holds another run, whose last phase"),

@@ -62,7 +62,12 @@ def open_checkpoint(location: str) -> SavedCheckpoint:
         folder = find_folder(location)
         if set_aside := folder.set_aside_names():
             raise none_left(folder.location, set_aside)
-        raise InputError(f"{location} is no checkpoint, and no run folder that holds one.")
+        problem = f"{location} is no checkpoint, and no run folder that holds one."
+        parent = os.path.dirname(absolute(os.fspath(location)))
+        if parent.endswith("/checkpoints") and (steps := CheckpointFolder(parent).steps()):
+            earlier = "..., " if len(steps) > 10 else ""
+            problem += f" The run has steps {earlier}{', '.join(map(str, steps[-10:]))}."
+        raise InputError(problem)
     path, previous = paths[-1], paths[-2] if len(paths) > 1 else None
     try:
         manifest = read_manifest(path)

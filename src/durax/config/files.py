@@ -86,7 +86,10 @@ def _parse(path: str) -> yaml.Node | None:
                 content = file.read(MAX_FILE_BYTES + 1)
                 content += file.read() if content.startswith(_WRITTEN_BY_DURAX) else b""
     except OSError as error:
-        raise ConfigError(f"can't read the config file {path}: {error.strerror or error}") from None
+        problem = f"can't read the config file {path}: {error.strerror or error}"
+        if os.path.isfile(of_run := os.path.join(path, "config.yml")):
+            problem += f". Did you mean {of_run}?"
+        raise ConfigError(problem) from None
     if len(content) > MAX_FILE_BYTES and not content.startswith(_WRITTEN_BY_DURAX):
         raise ConfigError(f"{path} is too large for a config file: over {MAX_FILE_BYTES} bytes")
     try:
