@@ -178,7 +178,7 @@ def plan_campaign(ahead: Forecast, chips: Chips, step: TrainStep | None = None) 
     return CampaignPlan(
         parameters=step.model.parameter_count,
         teacher_parameters=step.teacher.model.parameter_count if step.teacher else None,
-        shape={k: getattr(config, k) for k in SHAPE_KEYS if config.origins[k] == FROM_SIZE},
+        shape=_shape_from_size(config),
         chips=chips.devices,
         peak_of=peak_of,
         peak_tflops=peak,
@@ -195,6 +195,17 @@ def plan_campaign(ahead: Forecast, chips: Chips, step: TrainStep | None = None) 
         goodput=goodput,
         warnings=[*warnings, *too_many_repeats],
     )
+
+
+def _shape_from_size(config: Config) -> dict[str, int]:
+    """The keys that `model_size` changed, and the main ones also where it kept the family's."""
+    main = ("base_emb_dim", "base_num_decoder_layers", "base_mlp_dim", "base_num_query_heads")
+    shape = {}
+    for key in SHAPE_KEYS if config.model_size else ():
+        origin = config.origins[key]
+        if origin == FROM_SIZE or (key in main and (origin.is_default or origin.is_preset)):
+            shape[key] = getattr(config, key)
+    return shape
 
 
 def checkpoint_bytes(step: TrainStep) -> int:

@@ -58,7 +58,7 @@ def _goodput_table(campaign: CampaignPlan) -> list[str]:
     if own.goodput < 0.5 and own.period_seconds < own.blocking_seconds:
         lines.append(
             f"A save is assumed to block for {duration(own.blocking_seconds)}, which is longer "
-            "than these chips would train between two. Raise checkpoint_period, or unset it."
+            "than these chips would train between two. Raise checkpoint_period, or set it to 0."
         )
     remark = (
         "This is arithmetic on plan_chip_mtbf_hours and plan_restart_seconds, not a measurement."
