@@ -8,7 +8,7 @@ import jax
 import pytest
 
 from durax import Trainer, storage
-from tests.buckets import server_of
+from tests.buckets import objects_in, server_of
 from tests.helpers import TINY, tiny_config
 from tests.launch.support import CLUSTER, launch
 
@@ -132,3 +132,12 @@ def test_a_bucket_is_checked_for_any_launcher(bucket, trained, refusal, caplog):
     with caplog.at_level("INFO"):
         refusal("jobset", code=0, **seen, train_files=f"{bucket}/wbe")
     assert f"Nothing in {bucket} is checked" in caplog.text
+
+
+def test_a_zonal_bucket_is_refused_and_a_launch_writes_nothing(gcs_bucket, refusal):
+    seen = {"base_output_directory": f"{gcs_bucket}/runs", "launch_check_storage": True}
+    refusal("jobset", code=0, **seen)
+    assert objects_in(gcs_bucket) == []
+    settings = server_of(gcs_bucket).storage.get_bucket(gcs_bucket.removeprefix("gs://"))
+    settings["locationType"] = "zone"
+    assert "zonal bucket" in refusal("jobset", **seen)

@@ -118,6 +118,8 @@ def _as_trained(config: Config, can_see: Callable[[str], bool]) -> tuple[Config,
         nearest = next(each for each in (folder, *folder.parents) if os.path.exists(each))
         if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
             raise config.error(f"can't write in {nearest}. {_IF_UNSEEN}", "base_output_directory")
+    else:
+        storage.make_folder(config.run_dir)  # writes nothing in a bucket, and refuses a zonal one
     if config.checkpoint.enable_checkpointing and (manifest := newest_manifest(config.run_dir)):
         return resume(config, manifest.config), True
     state = config.load_full_state_path
