@@ -14,6 +14,7 @@ from typing import Any
 
 from durax import background, storage
 from durax.config import Config
+from durax.logging import alerts
 from durax.parallel import jax_internals, signals
 
 _SECONDS_FOR_THE_COORDINATOR = 10.0
@@ -34,6 +35,7 @@ def run(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
 
     from durax.train.attempt import train_attempt
 
+    alerts.check_addresses()  # which imports Apprise now, instead of after a fault
     jax_internals.bind_cpu_collectives(job["address"])
     gc.freeze()  # or the collector would go through all those modules while the step is traced
     # Held until now, so that the port is still free however long this process stands by.

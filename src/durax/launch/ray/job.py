@@ -39,6 +39,8 @@ def describe(config: Config) -> str:
 
 def launch(config: Config) -> int:
     """Stays until the run ends, and returns its exit code."""
+    # Or Ray would keep a broken connection to itself for a second or two, in hope of its cause.
+    os.environ.setdefault("RAY_timeout_ms_task_wait_for_death_info", "0")
     extras.require("ray", "ray", "launch ray")
     with ray_cluster.joined(config.data.ray_address):
         from durax.launch.ray.driver import Driver
