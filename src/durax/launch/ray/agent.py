@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import multiprocessing
 import os
 import queue
@@ -34,7 +35,6 @@ class Agent:
     def __init__(self) -> None:
         self._news: queue.Queue[News] = queue.Queue()
         self._workers: dict[int, tuple[subprocess.Popen[str], Connection]] = {}
-        self._copies = tempfile.TemporaryDirectory(prefix="durax-")
 
     def start(self, number: int, surroundings: Surroundings) -> None:
         variables = os.environ | surroundings.variables
@@ -82,6 +82,11 @@ class Agent:
             with contextlib.suppress(psutil.NoSuchProcess):
                 is_frozen = psutil.Process(process.pid).status() == psutil.STATUS_STOPPED
         return news, is_frozen
+
+    @functools.cached_property
+    def _copies(self) -> "tempfile.TemporaryDirectory[str]":
+        """Made only when needed, since Ray ends an actor without its clean-up."""
+        return tempfile.TemporaryDirectory(prefix="durax-")
 
     def _module_folders(self, surroundings: Surroundings) -> list[str]:
         """The originals where this node has them, since they may read the files beside them."""
