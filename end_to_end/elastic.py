@@ -10,12 +10,14 @@ import shutil
 import signal
 import time
 from pathlib import Path
+from typing import Any
 
 from tests.checkpoint.chaos_job import require
 from tests.helpers import ROOT, losses, run_job
 from tests.launch.ray_nodes import Cluster, Launch, alive, running_cluster, send
 
 NODES = 3
+GROWING = "more nodes are here"
 # Each kind of fault, and the cause that its recovery has to name.
 CAUSES = {
     "killed node": "node_lost",
@@ -62,26 +64,43 @@ def torment(
         starts, commits = job.events("run_start"), job.events("commit")
         return bool(commits) and commits[-1]["time"] > starts[-1]["time"]
 
+    def tell(occasion: str, event: dict[str, Any]) -> None:
+        outcome = f"step {event['step']} on {event['nodes']} nodes after {event['seconds']:.1f} s"
+        print(f"{run_dir.name}: {occasion}; {event['cause']}, {outcome}", flush=True)
+
     def meet(fault: str, rank: int) -> None:
         job.until(has_saved)
         time.sleep(chance.uniform(0, 1))
         saved, since = job.events("commit")[-1]["step"], job.log.rindex("training on")
         event = job.recovery_after(lambda: strike(cluster, job, fault, rank))
-        outcome = f"step {event['step']} on {event['nodes']} nodes after {event['seconds']:.1f} s"
-        print(f"{run_dir.name}: {fault}; {event['cause']}, {outcome}", flush=True)
+        tell(fault, event)
         # A fault that strikes while the job stops to grow may meet only a standby.
-        is_named = event["cause"] == CAUSES[fault] or "more nodes are here" in job.log[since:]
+        is_named = event["cause"] == CAUSES[fault] or GROWING in job.log[since:]
         require(is_named, f"{job.log}\n{fault} was taken for {event}")
         require(event["step"] > saved, f"{job.log}\ncheckpoint {saved} was passed over")
 
-    (slow := Path(f"{run_dir}.slow")).touch()
+    def replace_nodes() -> None:
+        held.touch()  # or a slow machine would run out of steps
+        while len(cluster.names) < NODES:
+            cluster.add()
+
+    def grow_again() -> None:
+        replace_nodes()
+        job.until(lambda: GROWING in job.log)
+        event = job.recovery_after(held.unlink)
+        tell("a new node", event)
+        require((event["cause"], event["nodes"]) == ("grow", NODES), f"{job.log}\nno growth")
+
+    slow, held = Path(f"{run_dir}.slow"), Path(f"{run_dir}.held")
+    slow.touch()
     with Launch(run_dir, *settings, f"run_name={run_dir.name}") as job:
         for number, fault in enumerate(faults):
-            (held := Path(f"{run_dir}.held")).touch()  # or a slow machine would run out of steps
-            while len(cluster.names) < NODES:
-                cluster.add()
+            replace_nodes()
             held.unlink()
             meet(fault, rank=chance.randrange(NODES) if number else 0)
+            # Later faults come faster than a job grows, so it takes new nodes in as it recovers.
+            if number == 0 and len(job.teams[-1]) < len(job.teams[0]):
+                grow_again()
         workers = [worker for name in cluster.names for worker in cluster.workers(name)]
         slow.unlink()
         job.finish()
@@ -96,12 +115,13 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_intermixed_args()
     chance = random.Random(options.seed)
-    faults = ["killed node", *chance.choices(list(CAUSES), k=options.faults - 1)]
+    faults = ["killed node", "killed node", *chance.choices(list(CAUSES), k=options.faults)]
+    del faults[options.faults :]
     jobs = {
         "with-a-spare": (faults[::2], ["launch_num_nodes=2", "launch_min_nodes=2"], 0.0),
         "without-a-spare": (faults[1::2], [f"launch_num_nodes={NODES}"], 1e-3),
     }
-    steps = 60 + 15 * len(faults[::2])
+    steps = 32 + 8 * len(faults[::2])
     text = shutil.copy(argparse.__file__, options.work / "train.txt")
     settings = [*options.settings, *SETTINGS, f"train_files={text}", f"steps={steps}"]
     run_job("train", *settings, "run_name=undisturbed", "checkpoint_period=0", cwd=ROOT)

@@ -23,6 +23,15 @@ class Paced(durax.Callback):
             time.sleep(0.2)
 
 
+class OwnDisk(durax.Callback):
+    """Makes /proc/self/cwd a folder of this node's own, under DURAX_TEST_DISKS."""
+
+    def __init__(self):
+        disk = os.path.join(os.environ["DURAX_TEST_DISKS"], os.environ["NODE_NAME"])
+        os.makedirs(disk, exist_ok=True)
+        os.chdir(disk)
+
+
 class Strikes(durax.Callback):
     """DURAX_TEST_FAULT="NODE KIND" strikes early in each attempt. NODE may be `any`."""
 

@@ -4,6 +4,7 @@ import contextlib
 import ipaddress
 import re
 import shlex
+import shutil
 import signal
 import sys
 import time
@@ -12,6 +13,7 @@ import pytest
 
 from durax.config import load_config_from_arguments
 from tests.helpers import ROOT, free_port, losses, run_job, tiny_arguments, tiny_config
+from tests.logging import webhook as webhooks
 from tests.trainers import saved_steps
 
 pytest.importorskip("ray")
@@ -19,6 +21,7 @@ from tests.launch.ray_nodes import Launch, alive, family, kept_home, running_clu
 
 CALLBACKS = "[tests.launch.ray_callbacks:Paced,tests.launch.ray_callbacks:Strikes]"
 long = pytest.mark.long
+webhook = webhooks.webhook
 
 
 def launch(folder, cluster=None, fault="none none", cwd=ROOT, **settings):
@@ -126,6 +129,32 @@ def test_a_job_starts_short_grows_shrinks_and_grows_again_on_the_full_batch(tmp_
     stops = [e["step"] for e in job.events("run_end") if e["reason"] == "stop_requested"]
     assert [step + 1 for step in stops] == [event["step"] for event in recoveries[::2]]
     assert losses(job.run_dir) == pytest.approx(undisturbed(tmp_path, 3, **settings), abs=1e-3)
+
+
+@long
+def test_a_spare_goes_on_from_the_local_step_of_a_lost_disk_and_the_owner_hears(
+    tmp_path, monkeypatch, webhook
+):
+    monkeypatch.setenv("DURAX_TEST_DISKS", str(tmp_path / "disks"))
+    settings = {
+        "callbacks": "[tests.launch.ray_callbacks:Paced,tests.launch.ray_callbacks:OwnDisk]",
+        "local_checkpoint_directory": "/proc/self/cwd/local",
+        "local_checkpoint_period": 2,
+        "launch_num_nodes": 2,
+        "steps": 40,
+    }
+    with running_cluster(nodes=3) as cluster, launch(tmp_path, cluster, **settings) as job:
+        with slowly(tmp_path):
+            copied = job.until(lambda: job.events("local_copy")[1:])[-1]["step"]
+            cluster.kill(victim := job.teams[0][0])
+            shutil.rmtree(tmp_path / "disks" / victim)
+        job.finish()
+    assert [len(team) for team in job.teams] == [2, 2] and victim not in job.teams[1]
+    [restore] = job.events("restore")
+    assert restore["local"] and restore["step"] >= copied
+    assert [event["step"] for event in job.events("commit")] == [40]
+    assert losses(job.run_dir) == undisturbed(tmp_path, 2, steps=40)
+    assert {"Durax: default has recovered", "Durax: default has finished"} <= {*webhook.titles()}
 
 
 @long
