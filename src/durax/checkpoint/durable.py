@@ -19,7 +19,7 @@ from durax.checkpoint.retention import Retention
 from durax.checkpoint.rewinds import Rewind, Rewinds
 from durax.checkpoint.snapshot import describe
 from durax.checkpoint.store import load_arrays, parts_in
-from durax.checkpoint.tier import Check, Emit, SaveRequest, Task, Tier
+from durax.checkpoint.tier import Check, Emit, SaveRequest, StorageTask, Tier
 from durax.errors import DamageError, DuraxError
 
 logger = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ class DurableTier(Tier):
         self.pending: Save | None = None
         self.unreported: list[CheckpointInfo] = []  # committed, and so far unknown to the caller
         self._run_dir = run_dir
-        self._saving: Task[CheckpointInfo] | None = None
+        self._saving: StorageTask[CheckpointInfo] | None = None
         self.quickest_seconds = math.inf
 
     def open(self) -> None:

@@ -29,7 +29,14 @@ from durax.checkpoint.policy import PREEMPTION, Save
 from durax.checkpoint.records import read_record, write_record
 from durax.checkpoint.snapshot import describe
 from durax.checkpoint.store import load_arrays, parts_in
-from durax.checkpoint.tier import SECONDS_TO_RETRY_A_DISK, Check, Emit, SaveRequest, Task, Tier
+from durax.checkpoint.tier import (
+    SECONDS_TO_RETRY_A_DISK,
+    Check,
+    Emit,
+    SaveRequest,
+    StorageTask,
+    Tier,
+)
 from durax.config.config import absolute
 from durax.errors import DamageError, DuraxError, InputError, RetryableError
 from durax.parallel import hosts
@@ -64,8 +71,8 @@ class LocalTier(Tier):
         self._run_id: str | None = None
         self._partners = Partners(self._root)
         self._holders: dict[int, Holders] = {}
-        self._saving: Task[None] | None = None
-        self._copying: Task[None] | None = None
+        self._saving: StorageTask[None] | None = None
+        self._copying: StorageTask[None] | None = None
         self._is_hung = self._has_failed = False
 
     def open(self) -> None:
@@ -106,7 +113,7 @@ class LocalTier(Tier):
             self.forget(step)
             return None
 
-    def save(self, request: SaveRequest) -> Task[None] | None:
+    def save(self, request: SaveRequest) -> StorageTask[None] | None:
         """Call it once the save before is finished."""
         step, blocked = request.manifest.step, time.time() - request.started
 
@@ -147,7 +154,7 @@ class LocalTier(Tier):
         seconds = 0.0 if is_urgent else _SECONDS_FOR_COPIES
         return self._copying is not None and not self._copying.ends_within(seconds)
 
-    def _copy(self, step: int, earlier: Task[None] | None) -> None:
+    def _copy(self, step: int, earlier: StorageTask[None] | None) -> None:
         if earlier:
             earlier.result()
         started = time.time()

@@ -12,7 +12,7 @@ from durax import storage
 from durax.checkpoint.folder import SUPERSEDED
 from durax.checkpoint.policy import Policy
 from durax.checkpoint.records import read_record, write_record
-from durax.checkpoint.tier import Emit, Task, Tier
+from durax.checkpoint.tier import Emit, StorageTask, Tier
 from durax.errors import DamageError, DuraxError
 from durax.parallel import hosts
 
@@ -28,7 +28,7 @@ class Retention:
         self.good_step: int | None = None  # every save up to it is known to be good
         self._recorded = -1  # the step in the file
         self._pruned_for = -1  # the newest good save when old checkpoints were last deleted
-        self._pruning: Task[None] | None = None
+        self._pruning: StorageTask[None] | None = None
         self._held: dict[object, int] = {}  # the steps that other threads are reading
         self._released = threading.Condition()
 

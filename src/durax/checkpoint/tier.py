@@ -41,7 +41,7 @@ class SaveRequest:
     before_commit: Callable[[], None]
 
 
-class Task(Generic[T]):
+class StorageTask(Generic[T]):
     """Storage work that may hang, and so has a thread and a time limit."""
 
     def __init__(self, name: str, work: Callable[[], T], timeout: float, is_on_disk: bool) -> None:
@@ -86,8 +86,8 @@ class Tier:
         self._slow_writers = stragglers.Suspects(emit, stragglers.SAVE)
         self._exchange = "checkpoint folder" if is_shared else "local checkpoint folder"
 
-    def start(self, name: str, work: Callable[[], T]) -> Task[T]:
-        return Task(name, work, self.timeout, self.folder.is_on_disk)
+    def start(self, name: str, work: Callable[[], T]) -> StorageTask[T]:
+        return StorageTask(name, work, self.timeout, self.folder.is_on_disk)
 
     def write(
         self, manifest: Manifest, snapshot: Any, before_commit: Callable[[str], None]
