@@ -151,6 +151,9 @@ grad_dtype: float32              # in which devices and microbatches add up the 
 quantization: ""                 # 8-bit products in the layers: fp8 (GPU, TPU7x) or int8 (TPU); a CPU emulates both
 matmul_precision: default        # high or highest make float32 products exact on accelerators
 attention: autoselected          # dot_product, blockwise, splash (TPU), cudnn or triton (GPU); flash is autoselected
+tune_kernels: auto               # time kernels and tiles at start-up, and take the fastest; auto is true except on a CPU
+deterministic: true              # a resume gives the same bits; false lets a GPU use faster kernels that don't
+compile_xla_flags: ""            # for the step's compiler, as "--name=value ..."; durax doctor --tune tries some
 remat_policy: auto               # what the backward pass recomputes: none, minimal, save_qkv_proj, full, custom, minimal_offloaded, ...
 scan_layers: auto                # loop over layers (compiles faster) or unroll them (runs faster)
 per_device_batch_size: 8         # rows that a device takes at once; a fraction suits tensor parallelism

@@ -79,6 +79,13 @@ def test_interpreted_kernels_match_the_reference(kernel, shape, options):
     assert_matches_reference(kernel, random_inputs(*shape), **options)
 
 
+@pytest.mark.parametrize("kernel", ["splash_fused:128", "triton:128", "blockwise:128"])
+def test_other_tiles_match_the_reference(kernel):
+    if jax.default_backend() != "cpu":
+        pytest.skip("only a CPU interprets")
+    assert_matches_reference(kernel, random_inputs(1, 2, 1, 300, 16), window=200, sinks=True)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16, jnp.float32])
 @pytest.mark.parametrize("head_dim", [24, 64, 128, 256])
@@ -187,6 +194,18 @@ def test_kernels_lower_for_their_hardware_in_linear_memory(kernel, device, platf
     # cuDNN's list of documents stops growing with the length only past 8,192.
     length = 16384 if kernel.startswith("cudnn") else 1024
     assert largest_array(4 * length) == 4 * largest_array(length)
+
+
+def test_v6es_splash_lowers_with_one_backward_kernel():
+    inputs = [jax.ShapeDtypeStruct((1, n, 8192, 128), jnp.bfloat16) for n in (4, 2, 2, 4)]
+    segment_ids = jax.ShapeDtypeStruct((1, 8192), jnp.int32)
+    device = AbstractDevice("TPU v6 lite", 1, "tpu")
+    mesh = AbstractMesh((1,), ("data",), (AxisType.Auto,), abstract_device=device)
+    with jax.sharding.use_abstract_mesh(mesh):
+        program = traced.trace("splash_fused:2048", 0, 0.0, *inputs, segment_ids)
+        text = program.lower(lowering_platforms=("tpu",)).as_text()
+    assert text.count("tpu_custom_call") == 2
+    assert "4x4x8192x128xbf16" in text  # the queries' gradient from each of four blocks of keys
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,7 @@ def changes(settings, axes, **kernels):
         pytest.param(
             EXPERTS | {"remat_policy": "minimal_with_context"},
             ("expert", "tensor", "context"),
-            {"attention": "cudnn_packed", "grouped_matmul": "triton"},
+            {"attention": "cudnn_packed", "grouped_matmul": "triton:256"},
             1e-4,
             id="a GPU's",
         ),
@@ -49,7 +49,7 @@ def changes(settings, axes, **kernels):
         pytest.param(
             EXPERTS | {"quantization": "int8"},
             ("pipeline", "fsdp"),
-            {"grouped_matmul": "ragged"},
+            {"grouped_matmul": "ragged:1024"},
             1e-2,
             id="a TPU's, in int8",
         ),

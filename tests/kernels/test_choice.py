@@ -3,8 +3,11 @@
 import json
 import logging
 import os
+import re
+import shutil
 import subprocess
 import sys
+import time
 from types import SimpleNamespace
 
 import jax
@@ -13,12 +16,14 @@ import pytest
 
 from durax.config import load_config
 from durax.config.schema import MESH_AXES
+from durax.data.datasets import SyntheticData
 from durax.errors import ConfigError, DuraxError
-from durax.kernels import choice, jobs, triton_attention, xla_attention
+from durax.kernels import choice, jobs, timing, triton_attention, xla_attention
 from durax.kernels.jobs import AttentionJob
 from durax.model.execution import Execution
 from durax.parallel.mesh import create_mesh
-from tests.helpers import ROOT, free_port, tiny_config
+from durax.train.phase_setup import set_up_phases
+from tests.helpers import ROOT, free_port, losses, tiny_arguments, tiny_config
 
 
 def device(platform, kind="", version=""):
@@ -28,6 +33,7 @@ def device(platform, kind="", version=""):
 CPU, TPU = device("cpu"), device("tpu", "TPU v5")
 T4, A100, AMD = (device("gpu", version=version) for version in ("7.5", "8.0", "gfx942"))
 H100 = device("gpu", "NVIDIA H100 80GB HBM3", "9.0")
+V6E, LONG = device("tpu", "TPU v6 lite"), {"max_target_length": 8192}
 UNPACKED, EXPERTS = {"packing": False}, {"num_experts": 4}
 
 
@@ -46,6 +52,9 @@ def absent(device, **sizes):
         (TPU, {"matmul_precision": "high"}, "Attention: blockwise (splash needs matmul_precision"),
         (TPU, {"matmul_precision": "highest"}, "Attention: blockwise (splash needs matmul"),
         (TPU, {"dtype": "float16"}, "Attention: blockwise (splash has no float16)"),
+        (TPU, LONG, "Attention: splash"),
+        (V6E, LONG, "Attention: splash_fused:2048"),
+        (V6E, {"max_target_length": 32768, "attention": "splash"}, "Attention: splash:2048"),
         (H100, {}, "Attention: cudnn_packed"),
         (H100, {"attention": "cudnn"}, "Attention: cudnn_packed"),
         (H100, {"attention_type": "mla"}, "Attention: cudnn_packed"),
@@ -59,7 +68,7 @@ def absent(device, **sizes):
         (T4, UNPACKED, "Attention: blockwise (cudnn needs an NVIDIA GPU, Ampere or later; triton"),
         (AMD, {}, "Attention: blockwise (cudnn_packed needs an NVIDIA GPU"),
         (CPU, EXPERTS, "Experts: tiled"),
-        (TPU, EXPERTS, "Experts: ragged"),
+        (TPU, EXPERTS, "Experts: ragged:1024"),
         (H100, EXPERTS | {"quantization": "fp8"}, "Experts: triton"),
         (A100, EXPERTS | {"quantization": "fp8"}, "Experts: tiled (triton has fp8 only on Ada"),
         (TPU, {"quantization": "fp8"}, "quantization=fp8 is emulated on this device (TPU v5)"),
@@ -94,8 +103,19 @@ def test_a_gpu_is_deterministic_unless_the_user_says_otherwise(monkeypatch):
     options = Execution.choose(load_config(), absent(H100)).compiler_options
     assert options == {"xla_gpu_deterministic_ops": True}
     jax.jit(abs, compiler_options=options).lower(1.0).compile()  # XLA refuses an unknown name
+    assert Execution.choose(load_config(deterministic=False), absent(H100)).compiler_options == {}
     monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_deterministic_ops=false")
     assert Execution.choose(load_config(), absent(H100)).compiler_options == {}
+
+
+def test_the_configs_compiler_flags_win_and_unknown_ones_are_refused(tmp_path):
+    flags = "--xla_cpu_prefer_vector_width=128 --xla_cpu_enable_fast_math=false"
+    options = choose(tmp_path, compile_xla_flags=flags).compiler_options
+    assert options["xla_cpu_prefer_vector_width"] == 128
+    assert options["xla_cpu_enable_fast_math"] is False
+    for flags, problem in ("--xla_faster=true", "xla_faster"), ("faster", "--name=value"):
+        with pytest.raises(ConfigError, match=f"compile_xla_flags={flags} .*{problem}"):
+            choose(tmp_path, compile_xla_flags=flags)
 
 
 def right(query, key, value, segment_ids, **options):
@@ -114,18 +134,39 @@ def does_not_compile(*arrays, **options):
     raise NotImplementedError("no such instruction\nand a page of assembly")
 
 
+def slow(*arrays, **options):
+    """It waits as it runs, for far longer than the others take on any machine."""
+
+    def wait(query):
+        time.sleep(0.1)
+        return np.zeros_like(query)
+
+    query, *others = arrays
+    zeros = jax.pure_callback(wait, jax.typeof(query), jax.lax.stop_gradient(query))
+    return right(query + zeros, *others, **options)
+
+
+def by_tile(**kernels):
+    return lambda *arrays, block=0, **options: kernels[f"tile_{block}"](*arrays, **options)
+
+
 def plant(kernel, patch=setattr):
     """Make this CPU an accelerator whose fastest attention is `kernel`, in Triton's place."""
     patch(choice, "is_attached_accelerator", lambda device: True)
     patch(AttentionJob, "candidates", lambda *_: ("triton", "dot_product"))
     patch(triton_attention, "triton_attention", kernel)
     patch(choice, "_verdicts", {})
+    patch(choice, "_timings", {})
 
 
-def choose(folder, earlier=None, **settings):
+def choose(folder, earlier=None, seconds_to_time=None, **settings):
     config = tiny_config(folder, dataset_type="files", jax_cache_dir=folder, **settings)
     devices = jax.devices() if jax.process_count() > 1 else jax.devices()[:1]
-    return Execution.choose(config, create_mesh(config, devices), earlier)
+    tuning = None
+    if seconds_to_time is not None:
+        rows = SyntheticData(config, training=True).rows
+        tuning = timing.Tuning(rows, time.monotonic() + seconds_to_time)
+    return Execution.choose(config, create_mesh(config, devices), earlier, tuning=tuning)
 
 
 @pytest.mark.parametrize(
@@ -170,6 +211,98 @@ def test_verdicts_are_cached_and_a_resume_keeps_its_kernel(monkeypatch, tmp_path
     assert choose(tmp_path, {"attention": "splash"}).attention == "triton"
 
 
+def test_the_fastest_right_tile_is_taken_cached_and_kept(monkeypatch, tmp_path, caplog):
+    caplog.set_level(logging.INFO, "durax")
+    settings = {"attention": "triton", "max_target_length": 256, "global_batch_size": 1}
+    plant(by_tile(tile_0=slow, tile_128=ignores_documents, tile_32=right), monkeypatch.setattr)
+    first = choose(tmp_path, None, 600, **settings)
+    assert first.attention == "triton:32"
+    assert "passing over triton:128, which is wrong" in caplog.text
+    assert re.search(r"timed on 1 x 256 tokens .*: triton:32 [\d.]+ ms, triton \d{3}", caplog.text)
+
+    plant(by_tile(tile_0=right, tile_32=slow), monkeypatch.setattr)
+    assert choose(tmp_path, None, 600, **settings).attention == "triton:32"  # by the cache
+
+    shutil.rmtree(tmp_path / "kernel_timings")
+    plant(by_tile(tile_0=right, tile_32=slow), monkeypatch.setattr)
+    record = json.loads(json.dumps(first.record()))
+    assert choose(tmp_path, record, 600, **settings).attention == "triton:32"
+    elsewhere = record | {"chosen_for": "TPU v4"}
+    assert choose(tmp_path, elsewhere, 600, **settings).attention == "triton"
+
+
+def test_without_time_the_first_right_kernel_is_taken(monkeypatch, tmp_path, caplog):
+    plant(slow, monkeypatch.setattr)
+    with caplog.at_level(logging.INFO, "durax"):
+        assert choose(tmp_path, None, 0).attention == "triton"
+    assert "no time for triton, dot_product" in caplog.text
+
+
+def test_a_kernel_that_fails_only_at_the_runs_size_loses(monkeypatch, tmp_path):
+    def only_at_the_checks_size(query, *others, **options):
+        return (right if query.shape[2] == 512 else does_not_compile)(query, *others, **options)
+
+    plant(only_at_the_checks_size, monkeypatch.setattr)
+    assert choose(tmp_path, None, 600).attention == "dot_product"
+
+
+@pytest.mark.parametrize(
+    ("device", "record"),
+    [
+        (V6E, {"attention": "splash", "grouped_matmul": "ragged"}),
+        (H100, {"attention": "triton", "grouped_matmul": "triton"}),
+    ],
+)
+def test_a_record_from_before_tiles_keeps_its_kernels(device, record):
+    config = load_config(vocab_size=256, **LONG, **EXPERTS)
+    assert Execution.choose(config, absent(device), record).record().items() >= record.items()
+
+
+def test_only_an_accelerator_times_by_default_and_a_ramp_chooses_once(monkeypatch, tmp_path):
+    timed = []
+
+    def measure(work, kernel, *others):
+        timed.append(work.shapes[0][0])
+        return 1 if kernel == "blockwise:128" else 2
+
+    monkeypatch.setattr(timing, "measure", measure)
+    monkeypatch.setattr(choice, "find_fault", lambda *arguments: None)
+    monkeypatch.setattr(choice, "_verdicts", {})
+    monkeypatch.setattr(choice, "_timings", {})
+    settings = {"max_target_length": 256, "global_batch_size": None, "jax_cache_dir": ""}
+    settings |= {"enable_rampup_batch_size": True, "per_device_batch_size_start": 4}
+    config = tiny_config(tmp_path, per_device_batch_size_increment=4, **settings)
+
+    def kernels(config):
+        setups = set_up_phases(config, jax.devices("cpu")[:1])[1]
+        return [setup.train_step.kernels()["attention"] for setup in setups]
+
+    assert timing.is_wanted(config, absent(H100))
+    assert (kernels(config), timed) == (["blockwise"] * 2, [])
+    assert (kernels(config.replace(tune_kernels=True)), timed) == (["blockwise:128"] * 2, [8, 8])
+
+
+@pytest.mark.long
+def test_a_tuned_run_on_packed_text_resumes_bit_for_bit(tmp_path, durax_says, caplog, monkeypatch):
+    caplog.set_level(logging.INFO, "durax")
+    lines = (json.dumps({"text": f"{number} apples, " * 6}) for number in range(300))
+    (tmp_path / "text.jsonl").write_text("\n".join(lines))
+    settings = {"dataset_type": "files", "train_files": tmp_path / "text.jsonl", "num_experts": 4}
+    settings |= {"max_target_length": 256, "tune_kernels": True, "jax_cache_dir": ""}
+    arguments = tiny_arguments(tmp_path, **settings, checkpoint_period=3, run_name="run")
+    durax_says("train", *arguments)
+    assert re.search(r"Attention: .*in documents of about 64: blockwise.* ms", caplog.text)
+    assert re.search(r"Experts: .*timed on .* rows for 4 experts: tiled.* ms", caplog.text)
+    whole = losses(tmp_path / "run")
+
+    monkeypatch.setattr(choice, "_timings", {})
+    caplog.clear()
+    shutil.rmtree(tmp_path / "run/checkpoints/6")
+    durax_says("train", *arguments)
+    assert "resuming at step 3" in caplog.text and "timed on" not in caplog.text
+    assert losses(tmp_path / "run") == whole
+
+
 def test_a_kernel_that_raised_is_tried_again_by_the_next_run(monkeypatch, tmp_path):
     plant(does_not_compile, monkeypatch.setattr)
     assert choose(tmp_path).attention == "dot_product"
@@ -210,11 +343,13 @@ jax.distributed.initialize(
 from tests.kernels import test_choice as test
 test.plant(test.ignores_documents if rank == "1" else test.right)
 print("chose", test.choose(folder + rank).attention)
+test.plant(test.slow if rank == "1" else test.right)
+print("the fastest is", test.choose(folder + rank + "timed", None, 600).attention)
 """
 
 
 @pytest.mark.slow
-def test_all_hosts_pass_over_a_kernel_that_is_wrong_on_one(tmp_path):
+def test_all_hosts_pass_over_a_kernel_that_is_wrong_or_slow_on_one(tmp_path):
     command = [sys.executable, "-c", ONE_WRONG_HOST, f"127.0.0.1:{free_port()}"]
     options = {
         "cwd": ROOT,
@@ -228,3 +363,4 @@ def test_all_hosts_pass_over_a_kernel_that_is_wrong_on_one(tmp_path):
         output = process.communicate(timeout=300)[0]
         assert "chose dot_product" in output
         assert "(in process 1)" in output
+        assert "the fastest is dot_product" in output

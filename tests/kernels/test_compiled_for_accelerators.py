@@ -46,6 +46,19 @@ def test_products_lower_with_8_bit_operands(device, kernel, quantization, call, 
     assert are_8_bit("stablehlo.dot_general") == [quantization == "fp8", True, True]
 
 
+def test_a_tpus_grouped_products_each_get_their_own_tiles():
+    def total(arrays, sizes):
+        return grouped_matmul(*arrays, sizes, "ragged:1024").sum()
+
+    arrays = [jax.ShapeDtypeStruct(s, jnp.bfloat16) for s in ((4096, 2048), (4, 2048, 768))]
+    mesh = AbstractMesh((1,), ("data",), (AxisType.Auto,), abstract_device=V5E)
+    with jax.sharding.use_abstract_mesh(mesh):
+        program = jax.jit(jax.value_and_grad(total)).trace(arrays, jnp.zeros(4, jnp.int32))
+        text = program.lower(lowering_platforms=("tpu",)).as_text()
+    tiles = re.findall(r'chlo.ragged_dot.*ragged_dot_tiling = "(.*?)"', text)
+    assert tiles == ["512,1024,768", "512,768,1024", "512,1024,768"]
+
+
 def test_only_fp8_s_forward_product_may_accumulate_fast(like_an_accelerator):
     def precisions(function):
         arrays = [jax.ShapeDtypeStruct(s, jnp.bfloat16) for s in ((512, 64), (64, 128))]

@@ -43,6 +43,21 @@ def test_a_tpu_gets_its_generations_flags_and_keeps_the_users(environment, tmp_p
     assert len(flags.split()) == len(accelerators.TPUS["v6e"].flags)
 
 
+@pytest.mark.parametrize(
+    ("settings", "offloads"),
+    [
+        ({}, False),
+        ({"remat_policy": "custom", "decoder_layer_input": "offload"}, True),
+        ({"phases": [{"name": "long", "steps": 9, "remat_policy": "minimal_offloaded"}]}, True),
+    ],
+)
+def test_v6e_gets_flags_for_offloading_if_the_run_does(environment, tmp_path, settings, offloads):
+    plug_in(tmp_path / "chip", "0x1ae0", "0x006f")
+    accelerators.apply_compiler_flags(load_config(**settings))
+    assert "all_reduce_scatter_layout" in environment["LIBTPU_INIT_ARGS"]
+    assert ("host_transfer_overlap_limit" in environment["LIBTPU_INIT_ARGS"]) == offloads
+
+
 def test_a_gpu_gets_flags_unless_they_come_from_a_file(environment, tmp_path):
     (tmp_path / "nvidiactl").touch()
     accelerators.apply_compiler_flags(load_config(hardware="cpu"))

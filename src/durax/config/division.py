@@ -80,6 +80,15 @@ def microbatches(config: Config, shape: Mapping[str, int]) -> tuple[int, int]:
     return count, math.ceil(groups / count) * multiple
 
 
+def batch_settings(config: Config, microbatches: int, rows: int, devices: int) -> dict[str, Any]:
+    """The keys for so many microbatches of so many rows, in the user's own terms."""
+    if config.execution.global_batch_size:
+        size: dict[str, Any] = {"global_batch_size": microbatches * rows}
+    else:
+        size = {"per_device_batch_size": rows / devices}
+    return size | {"gradient_accumulation_steps": microbatches}
+
+
 def stored_batch_devices(
     saved: Mapping[str, Any], progress: Mapping[str, Any], step: int
 ) -> int | None:

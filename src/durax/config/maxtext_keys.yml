@@ -184,7 +184,7 @@ replaced:
   - advice: the profiler records one trace
     keys: profile_periodically_period=-1 enable_continuous_profiling
   - advice: XLA_FLAGS and LIBTPU_INIT_ARGS reach the compiler
-    keys: compile_xla_flags dump_hlo
+    keys: dump_hlo
   - advice: the mesh keys decide the sharding
     keys: custom_mesh custom_mesh_and_rule custom_mesh_and_rule_for_eval sharding_strategy
 

@@ -8,6 +8,7 @@ from durax.config.model_schema import ARCHITECTURE_KEYS as ARCHITECTURE_KEYS
 from durax.config.model_schema import ModelConfig as ModelConfig
 from durax.config.values import (
     AsList,
+    CompilerFlags,
     Count,
     Decay,
     FileList,
@@ -120,6 +121,9 @@ class ExecutionConfig(Section):
         AttentionKernel,
         synonyms(flash="autoselected", cudnn_flash_te="cudnn", cudnn_flash_jax="cudnn"),
     ]
+    tune_kernels: Annotated[bool | Literal["auto"], Field(union_mode="left_to_right")]
+    deterministic: bool
+    compile_xla_flags: CompilerFlags
     remat_policy: Annotated[RematPolicy, synonyms(minimal_flash="minimal_with_context")]
     scan_layers: Annotated[bool | Literal["auto"], Field(union_mode="left_to_right")]
     per_device_batch_size: Positive

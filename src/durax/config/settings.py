@@ -21,7 +21,7 @@ _NOT_KEPT = """
 """.split()
 _ALSO_KEPT = """
     steps total_tokens tokens_per_parameter model_size forecast init_weights_seed
-    dtype weight_dtype grad_dtype quantization matmul_precision
+    dtype weight_dtype grad_dtype quantization matmul_precision deterministic
     per_device_batch_size global_batch_size gradient_accumulation_steps max_target_length
     ici_diloco_parallelism dcn_diloco_parallelism
     checkpoint_period checkpoint_period_seconds max_num_checkpoints_to_keep checkpoint_keep_best

@@ -1,6 +1,7 @@
 """Value types. Files and arguments both arrive as text, and the key's type decides its meaning."""
 
 import os
+import re
 from collections.abc import Mapping
 from decimal import Decimal, InvalidOperation
 from typing import Annotated, Any
@@ -118,6 +119,12 @@ def _interval(entry: str) -> str:
     return f"{name}={_whole_number(steps)}"
 
 
+def _compiler_flags(text: str) -> str:
+    if not all(re.fullmatch(r"--\w+=\S*", flag) for flag in text.split()):
+        raise ValueError("it should be flags such as --name=value, with spaces between them")
+    return text
+
+
 def _positive_or_minus_one(value: float) -> float:
     if value <= 0 and value != -1:
         raise ValueError("it should be greater than 0, or -1")
@@ -151,6 +158,7 @@ OnUnlessOff = Annotated[bool, BeforeValidator(lambda value: _is_nothing(value) o
 
 Text = Annotated[str, BeforeValidator(_text)]
 OptionalText = Annotated[Text, OrEmpty]
+CompilerFlags = Annotated[OptionalText, AfterValidator(_compiler_flags)]
 FilePatterns = Annotated[OptionalText, BeforeValidator(_file_patterns)]
 AsList = BeforeValidator(_items)
 TextList = Annotated[tuple[Text, ...], AsList]

@@ -1,8 +1,8 @@
 """What the config would train with: each kernel against a reference, and the real step."""
 
+import contextlib
 import math
 import resource
-import statistics
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -15,6 +15,7 @@ from jax.sharding import Mesh
 from durax.config import Config
 from durax.config.division import rows_per_step
 from durax.config.phases import Phase
+from durax.data.batch import Batch
 from durax.data.datasets import SyntheticData
 from durax.data.loader import DeviceBatches
 from durax.doctor import Check, agreed
@@ -36,13 +37,13 @@ from durax.parallel import accelerators, hosts
 from durax.train.phase_setup import Programs, programs_of
 from durax.train.step import TrainStep
 
-_WARM_UP_STEPS, _TIMED_STEPS = 2, 5
+_WARM_UP_STEPS, _FEWEST_STEPS, _MOST_STEPS, _ENOUGH_SECONDS = 2, 5, 30, 1.0
 _AGREES = "values and gradients match the reference"
 
 
 def kernels(config: Config, mesh: Mesh) -> Iterator[Check]:
     """Each that could serve this model here."""
-    device, options = mesh.local_devices[0], compiler_options(mesh)
+    device, options = mesh.local_devices[0], compiler_options(config, mesh)
     dtype, asked = arithmetic_type(config.execution, mesh), config.execution
     to_try: list[tuple[Job, str]] = []
     for is_local in (True, False) if config.model.has_two_attention_shapes else (True,):
@@ -51,7 +52,7 @@ def kernels(config: Config, mesh: Mesh) -> Iterator[Check]:
         if asked.attention in ("splash", "triton") and (attention, asked.attention) not in to_try:
             to_try.append((attention, asked.attention))
     if config.model.num_experts > 1:
-        experts = ExpertsJob.of(config, dtype)
+        experts = ExpertsJob.of(config, mesh.shape, dtype)
         to_try += [(experts, kernel) for kernel in experts.candidates(device.platform)]
 
     for job, kernel in to_try:
@@ -102,7 +103,7 @@ def _product_trial(dtype: np.dtype, quantization: str) -> KernelTrial:
 def real_steps(phases: Sequence[Phase], mesh: Mesh) -> Iterator[Check]:
     """One check for each different program, named after the first phase that runs it."""
     try:
-        programs = programs_of(phases, mesh)
+        programs = programs_to_time(phases, mesh)
     except InputError:
         raise
     except DuraxError as error:  # no kernel works
@@ -113,10 +114,16 @@ def real_steps(phases: Sequence[Phase], mesh: Mesh) -> Iterator[Check]:
             yield _check_step(f"step: {phase.name}" if phase.name else "step", own)
 
 
+def programs_to_time(phases: Sequence[Phase], mesh: Mesh) -> list[Programs]:
+    """With the kernels that are fastest on the rows that `time_steps` gives them."""
+    datasets = [SyntheticData(phase.config, training=True) for phase in phases]
+    return programs_of(phases, mesh, datasets=datasets)
+
+
 def _check_step(name: str, programs: Programs) -> Check:
     fault, seconds = None, math.nan
     try:
-        seconds, loss = time_step(programs)
+        (seconds,), (loss,) = time_steps([programs])
         fault = None if math.isfinite(loss) else f"the loss is {loss}"
     except jax.errors.JaxRuntimeError as error:
         fault = str(error).partition("\n")[0][:300]
@@ -131,25 +138,40 @@ def _check_step(name: str, programs: Programs) -> Check:
     return outcome._replace(detail=f"{detail}; {step.model.execution}")
 
 
-def time_step(programs: Programs) -> tuple[float, float]:
-    """A step's seconds and its loss, from random weights on random tokens."""
-    step = programs.train_step
-    # Real text would have to be tokenized into a store, which would stay behind.
-    data = SyntheticData(step.config, training=True)
-    batches = DeviceBatches(data, 0, step.shape, step.batch_template.inputs.sharding, reuse=True)
-    batch = next(batches)
-    batches.close()
+def time_steps(programs: Sequence[Programs]) -> tuple[list[float], list[float]]:
+    """Each one's seconds and loss, from random weights on random tokens.
+
+    They take turns on one state, so that a drift in the machine's speed meets them all alike.
+    """
+    step = programs[0].train_step
     with step.model.context():
         params = step.model.init(step.config.run.init_weights_seed)
         frozen = [step.teacher.model.init(0)] if step.teacher else []
-    state, update, seconds = step.initial_state(params), programs.step.result(), []
-    for _ in range(_WARM_UP_STEPS + _TIMED_STEPS):
-        started = time.perf_counter()
-        with hosts.on_devices("a step"):
-            # A rate of 0 takes the same time, and a run's own begins near it.
-            state, metrics = jax.block_until_ready(update(state, batch, np.float32(0), *frozen))
-        seconds.append(time.perf_counter() - started)
-    return statistics.median(seconds[_WARM_UP_STEPS:]), float(metrics["loss"])
+    state = step.initial_state(params)
+    updates = [(each.step.result(), _random_batch(each.train_step)) for each in programs]
+    seconds, losses = np.zeros((_WARM_UP_STEPS + _MOST_STEPS, len(programs))), [0.0] * len(programs)
+    for turn in range(len(seconds)):
+        for index, (update, batch) in enumerate(updates):
+            started = time.perf_counter()
+            with hosts.on_devices("a step"):
+                # A rate of 0 takes the same time, and a run's own begins near it.
+                result = jax.block_until_ready(update(state, batch, np.float32(0), *frozen))
+            seconds[turn, index] = time.perf_counter() - started
+            state, losses[index] = result[0], float(result[1]["loss"])
+        # Short steps vary most, so they get more turns. Every process has to take as many.
+        timed = seconds[_WARM_UP_STEPS : turn + 1]
+        is_enough = len(timed) >= _FEWEST_STEPS and timed.sum() > _ENOUGH_SECONDS * len(programs)
+        if hosts.from_leader("doctor: steps", bool(is_enough)):
+            break
+    return np.median(timed, axis=0).tolist(), losses
+
+
+def _random_batch(step: TrainStep) -> Batch:
+    # Real text would have to be tokenized into a store, which would stay behind.
+    data = SyntheticData(step.config, training=True)
+    batches = DeviceBatches(data, 0, step.shape, step.batch_template.inputs.sharding, reuse=True)
+    with contextlib.closing(batches):
+        return next(batches)
 
 
 def _speed(step: TrainStep, seconds: float) -> str:

@@ -8,11 +8,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from durax.kernels import tiles
 from durax.kernels.xla_attention import largest_score_of_each_query
 from durax.parallel.sharding import mesh_axes, on_each_shard, spec
 
 # A kernel is the function `NAME_attention` in the module `NAME_attention`, apart from these.
-_MODULES = {"dot_product": "xla", "blockwise": "xla", "cudnn_packed": "cudnn"}
+_MODULES = {
+    "dot_product": "xla",
+    "blockwise": "xla",
+    "cudnn_packed": "cudnn",
+    "splash_fused": "splash",
+}
 
 
 def attention(
@@ -26,9 +32,11 @@ def attention(
     soft_cap: float,
     sinks: jax.Array | None = None,  # [heads], the score of one more key, whose value is zero
 ) -> jax.Array:  # [batch, heads, length, value_dim]
+    name, tile = tiles.split(kernel)
     # Only the chosen kernel is imported, because Pallas is slow to load.
-    module = importlib.import_module(f"durax.kernels.{_MODULES.get(kernel, kernel)}_attention")
-    chosen = getattr(module, f"{kernel}_attention")
+    module = importlib.import_module(f"durax.kernels.{_MODULES.get(name, name)}_attention")
+    chosen = getattr(module, f"{name}_attention")
+    chosen = functools.partial(chosen, block=tile) if tile else chosen
 
     def attend(query: Any, key: Any, value: Any, segment_ids: Any, sinks: Any) -> jax.Array:
         return chosen(query, key, value, segment_ids, window=window, soft_cap=soft_cap, sinks=sinks)

@@ -1,6 +1,7 @@
 """Picks the fastest kernel that can do a job here, and that proves right when it is tried.
 
-No kernel can be tested on every card, driver and compiler. So a run first checks its own.
+No kernel can be tested on every card, driver and compiler. So a run first checks its own, and
+times those that pass.
 """
 
 import contextlib
@@ -8,10 +9,13 @@ import dataclasses
 import functools
 import hashlib
 import importlib.metadata
+import itertools
 import json
 import logging
+import math
 import os
-from collections.abc import Callable, Iterator, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +28,7 @@ from durax import storage
 from durax.config import Config
 from durax.config.config import absolute
 from durax.errors import DuraxError
+from durax.kernels import tiles, timing
 from durax.kernels.attention import attention
 from durax.kernels.jobs import AttentionJob, Job, KernelTrial, random_arrays
 from durax.parallel import hosts
@@ -31,11 +36,12 @@ from durax.parallel.accelerators import memory_bytes
 
 logger = logging.getLogger(__name__)
 
-_VERDICT_VERSION = 1
+_CACHE_VERSION = 1
 # Of a device's memory. Some of cuDNN's repeatable backward passes need the square of the length.
 _LARGEST_WORKSPACE_SHARE = 1 / 8
 _RAISED, TOO_LARGE = "fails with", "of workspace at this size"
 _verdicts: dict[str, str | None] = {}
+_timings: dict[str, float] = {}
 
 
 def is_attached_accelerator(device: Any) -> bool:
@@ -54,10 +60,15 @@ class Chooser:
     config: Config
     mesh: Mesh
     compiler_options: Mapping[str, Any]
+    tuning: timing.Tuning | None = None  # without it, the likeliest kernel is taken untimed
 
     @property
     def _device(self) -> Any:
         return self.mesh.devices.flat[0]
+
+    @property
+    def _cache_folder(self) -> str:
+        return self.config.run.jax_cache_dir and absolute(self.config.run.jax_cache_dir)
 
     def attention(self, job: AttentionJob, earlier: str | None = None) -> str:
         """The kernel that the config names, or else the fastest."""
@@ -67,45 +78,111 @@ class Chooser:
         else:
             kernel = job.cudnn if named == "cudnn" else named
             fault = job.obstacle(kernel, self._device) or self._fault(job, kernel)
-            # A large workspace is the user's to accept. A wrong result is not.
-            if fault and TOO_LARGE not in fault:
+            if not fault:
+                kernel = self.fastest(job, earlier, among=[kernel])
+            elif TOO_LARGE in fault:  # that is the user's to accept, and a wrong result is not
+                _report(job, kernel, [fault])
+            else:
                 raise self.config.error(f"{named} {fault}. Use attention=autoselected", "attention")
-            is_interpreted = self._device.platform == "cpu" and kernel in ("splash", "triton")
-            _report(job, kernel, ["interpreted, which is slow"] if is_interpreted else [])
         if kernel.startswith("cudnn") and not is_attached_accelerator(self._device):
             logger.info("cuDNN compiles only on a GPU, so Triton's kernel stands in for it")
             return "triton"
         return kernel
 
-    def fastest(self, job: Job, earlier: str | None = None) -> str:
-        """The kernel that the run used `earlier` comes first, since another gives other bits."""
-        candidates = job.candidates(self._device.platform)
-        notes = []
-        for kernel in sorted(candidates, key=lambda kernel: kernel != earlier):
-            if obstacle := job.obstacle(kernel, self._device):
-                notes.append(f"{kernel} {obstacle}")
-            elif fault := self._fault(job, kernel):
-                logger.warning("%s: passing over %s, which %s", job.title, kernel, fault)
-                notes.append(f"{kernel} failed its check")
+    def fastest(self, job: Job, earlier: str | None = None, among: Sequence[str] = ()) -> str:
+        """The kernel that the run used `earlier` stays if it can, as another gives other bits."""
+        notes, usable = [], []
+        for name in among or job.candidates(self._device.platform):
+            if obstacle := job.obstacle(name, self._device):
+                notes.append(f"{name} {obstacle}")
             else:
-                if kernel == earlier != candidates[0]:
-                    notes.append("as before the resume")
-                elif earlier and kernel != earlier:
-                    notes.append(f"it was {earlier}, so the last bits will differ")
-                _report(job, kernel, notes)
-                return kernel
-        raise DuraxError(
-            f"{job.title}: no kernel works here ({'; '.join(notes)}). Run durax doctor."
-        )
+                usable.append(job.with_each_tile(name, self._device))
+        kernels = [kernel for of_one_name in usable for kernel in of_one_name]
+        passes = functools.cache(lambda kernel: self._passes(job, kernel, notes))
+
+        kernel: str | None
+        if earlier in kernels and passes(earlier):
+            kernel = earlier
+        elif self.tuning and len(kernels) > 1:
+            # Time may run out, so each kernel has a turn before any has a second.
+            turns = [each for turn in itertools.zip_longest(*usable) for each in turn if each]
+            kernel = self._by_timing(job, self.tuning, turns, passes, notes)
+        else:
+            kernel = next(filter(passes, kernels), None)
+        if not kernel:
+            reasons = "; ".join(notes)
+            raise DuraxError(f"{job.title}: no kernel works here ({reasons}). Run durax doctor.")
+
+        if kernel == earlier and (self.tuning or kernel != kernels[0]):
+            notes.append("as the run chose before")
+        elif earlier and kernel != earlier:
+            notes.append(f"it was {earlier}, so the last bits will differ")
+        if self._device.platform == "cpu" and kernel.startswith(("splash", "triton")):
+            notes.append("interpreted, which is slow")
+        _report(job, kernel, notes)
+        return kernel
+
+    def _by_timing(
+        self,
+        job: Job,
+        tuning: timing.Tuning,
+        kernels: Sequence[str],
+        passes: Callable[[str], bool],
+        notes: list[str],
+    ) -> str | None:
+        # Half of the time that is left, because other jobs and phases may follow.
+        stop, work = (time.monotonic() + tuning.deadline) / 2, timing.workload(job, tuning)
+        seconds: dict[str, float] = {}
+        untimed = []
+        for kernel in kernels:
+            if any(from_each_process(self.mesh, time.monotonic() > stop)):
+                untimed.append(kernel)
+            elif passes(kernel):
+                seconds[kernel] = self._seconds(job, kernel, work)
+        ranking = sorted(seconds, key=seconds.__getitem__)
+        if ranking:
+            times = (f"{kernel} {timing.in_words(seconds[kernel])}" for kernel in ranking)
+            notes.append(f"timed on {work.description}: {', '.join(times)}")
+        if untimed:
+            notes.append(f"no time for {', '.join(untimed)}")
+        return next(filter(passes, [*ranking, *untimed]), None)
+
+    def _seconds(self, job: Job, kernel: str, work: timing.Workload) -> float:
+        """In the slowest process, which the others would wait for. Infinite if it fails in any."""
+        device, options = self.mesh.local_devices[0], self.compiler_options
+        name = _digest((job, kernel, work.description), device, options)
+        file = self._cache_folder and f"{self._cache_folder}/kernel_timings/{name}.json"
+        remembered = _timings.get(name) or _recall(file).get("seconds")
+        if known := [each for each in from_each_process(self.mesh, remembered) if each]:
+            return max(known)
+        try:
+            with alone_on(device, job.precision):
+                own = timing.measure(work, kernel, job.dtype, options)
+        except Exception as error:  # of any kind, as in `fault_of`
+            logger.info("%s: at the run's size, %s %s", job.title, kernel, _raised(error))
+            own = math.inf
+        seconds = max(from_each_process(self.mesh, own))
+        if math.isfinite(seconds):
+            _timings[name] = seconds
+            _remember(file, job, kernel, seconds=seconds)
+        return seconds
+
+    def _passes(self, job: Job, kernel: str, notes: list[str]) -> bool:
+        if fault := self._fault(job, kernel):
+            # A tile that is too large for this device is nothing unusual.
+            is_expected = tiles.split(kernel)[1] and fault.startswith(_RAISED)
+            level = logging.INFO if is_expected else logging.WARNING
+            logger.log(level, "%s: passing over %s, which %s", job.title, kernel, fault)
+            notes.append(f"{kernel} failed its check")
+        return not fault
 
     def _fault(self, job: Job, kernel: str) -> str | None:
         """A kernel that fails in any process is passed over in all."""
-        if not is_attached_accelerator(self._device):
+        if not (self.tuning or is_attached_accelerator(self._device)):
             return None
-        cache = self.config.run.jax_cache_dir and absolute(self.config.run.jax_cache_dir)
         device, options = self.mesh.local_devices[0], self.compiler_options
         faults = from_each_process(
-            self.mesh, _remembered_fault(job, kernel, device, options, cache)
+            self.mesh, _remembered_fault(job, kernel, device, options, self._cache_folder)
         )
         for rank, fault in enumerate(faults):
             if fault:
@@ -117,21 +194,39 @@ def _report(job: Job, kernel: str, notes: list[str]) -> None:
     logger.info("%s: %s", job.title, f"{kernel} ({'; '.join(notes)})" if notes else kernel)
 
 
+def _digest(question: Any, device: Any, options: Mapping[str, Any]) -> str:
+    """An answer holds for one kind of device and one set of software."""
+    flags = [os.environ.get(name) for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")]
+    hardware = device.device_kind, device.client.platform_version, memory_bytes(device)
+    situation = repr((question, hardware, sorted(options.items()), flags, _software()))
+    return hashlib.sha256(situation.encode()).hexdigest()[:32]
+
+
+def _recall(file: str) -> dict[str, Any]:
+    """A cache that can't be read or written only costs the time of finding the answer again."""
+    with contextlib.suppress(DuraxError, OSError, ValueError, KeyError, TypeError):
+        if file and (stored := json.loads(storage.read(file)))["version"] == _CACHE_VERSION:
+            return stored
+    return {}
+
+
+def _remember(file: str, job: Job, kernel: str, **answer: Any) -> bool:
+    record = {"version": _CACHE_VERSION, "job": repr(job), "kernel": kernel, **answer}
+    with contextlib.suppress(DuraxError):
+        if file:
+            storage.write_atomically(file, json.dumps(record).encode())
+            return True
+    return False
+
+
 def _remembered_fault(
     job: Job, kernel: str, device: Any, options: Mapping[str, Any], cache_folder: str
 ) -> str | None:
-    """As `find_fault`, but once for each job, kernel, kind of device and set of software."""
-    flags = [os.environ.get(name) for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")]
-    hardware = device.device_kind, device.client.platform_version, memory_bytes(device)
-    situation = repr((job, kernel, hardware, sorted(options.items()), flags, _software()))
-    name = hashlib.sha256(situation.encode()).hexdigest()[:32]
-    file = os.path.join(cache_folder, "kernel_verdicts", f"{name}.json") if cache_folder else None
-    if name not in _verdicts and file:
-        # A cache that can't be read or written only costs the time of the check.
-        with contextlib.suppress(DuraxError, OSError, ValueError, KeyError, TypeError):
-            stored = json.loads(storage.read(file))
-            if stored["version"] == _VERDICT_VERSION:
-                _verdicts[name] = _with_its_place(stored["fault"], file)
+    """As `find_fault`, but only once."""
+    name = _digest((job, kernel), device, options)
+    file = cache_folder and f"{cache_folder}/kernel_verdicts/{name}.json"
+    if name not in _verdicts and "fault" in (stored := _recall(file)):
+        _verdicts[name] = _with_its_place(stored["fault"], file)
     if name in _verdicts:
         return _verdicts[name]
 
@@ -140,11 +235,8 @@ def _remembered_fault(
         return fault
     _verdicts[name] = fault
     # An exception may be this machine's or this day's, so the next run tries again.
-    if file and not (fault and fault.startswith(_RAISED)):
-        verdict = {"version": _VERDICT_VERSION, "job": repr(job), "kernel": kernel, "fault": fault}
-        with contextlib.suppress(DuraxError):
-            storage.write_atomically(file, json.dumps(verdict).encode())
-            _verdicts[name] = _with_its_place(fault, file)
+    if not (fault and fault.startswith(_RAISED)) and _remember(file, job, kernel, fault=fault):
+        _verdicts[name] = _with_its_place(fault, file)
     return _verdicts[name]
 
 
@@ -172,8 +264,12 @@ def fault_of(check: Callable[..., str | None], *arguments: Any) -> str | None:
     try:
         return check(*arguments)
     except Exception as error:  # tracing, Pallas, XLA and the driver each raise their own kinds
-        first_line = str(error).strip().partition("\n")[0][:200]
-        return f"{_RAISED} {type(error).__name__}: {first_line}"
+        return _raised(error)
+
+
+def _raised(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0][:200]
+    return f"{_RAISED} {type(error).__name__}: {first_line}"
 
 
 def compare(trial: KernelTrial, options: Mapping[str, Any]) -> str | None:

@@ -1,13 +1,16 @@
 """Rows sorted into groups, each multiplied by its own matrix, at a cost that follows the rows."""
 
+import contextlib
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.experimental.xla_metadata import set_xla_metadata
 
-from durax.kernels import platforms
+from durax.kernels import platforms, tiles
 from durax.kernels.matmul import TYPES, quantize, sum_type
 
 _OVER_EACH_GROUPS_ROWS = jax.lax.RaggedDotDimensionNumbers((((0,), (0,)), ((), ())), [0], [])
@@ -28,14 +31,20 @@ def grouped_matmul(
     return _grouped(_load(kernel), quantization, rows, matrices.astype(rows.dtype), group_sizes)
 
 
+@functools.cache
 def _load(kernel: str) -> GroupedKernel:
-    if kernel == "ragged":
-        return GroupedKernel(_ragged_product, _ragged_gradients)
-    if kernel == "tiled":
-        return GroupedKernel(_tiled_product, _tiled_gradients)
-    from durax.kernels import triton_grouped  # only now, because Pallas is slow to load
+    name, tile = tiles.split(kernel)
+    product: Callable[..., jax.Array]
+    gradients: Callable[..., jax.Array]
+    if name == "ragged":
+        product, gradients = _ragged_product, _ragged_gradients
+    elif name == "tiled":
+        product, gradients = _tiled_product, _tiled_gradients
+    else:
+        from durax.kernels import triton_grouped  # only now, because Pallas is slow to load
 
-    return GroupedKernel(triton_grouped.product, triton_grouped.matrix_gradients)
+        product, gradients = triton_grouped.product, triton_grouped.matrix_gradients
+    return GroupedKernel(functools.partial(product, tile), functools.partial(gradients, tile))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -74,17 +83,27 @@ def _product(
 
 
 def _ragged_product(
-    rows: jax.Array, matrices: jax.Array, sizes: jax.Array, dtype: Any, transposed: bool
+    tile: int, rows: jax.Array, matrices: jax.Array, sizes: jax.Array, dtype: Any, transposed: bool
 ) -> jax.Array:
     """XLA's own. Only a TPU has a kernel for it: others multiply by every matrix."""
     matrices = matrices.mT if transposed else matrices
-    products = jax.lax.ragged_dot(rows, matrices, sizes, preferred_element_type=dtype)
+    with _ragged_tiles(tile, len(rows), rows.shape[1], matrices.shape[2]):
+        products = jax.lax.ragged_dot(rows, matrices, sizes, preferred_element_type=dtype)
     return _only_grouped(products, sizes)
 
 
-def _ragged_gradients(rows: jax.Array, d_out: jax.Array, sizes: jax.Array) -> jax.Array:
+def _ragged_gradients(tile: int, rows: jax.Array, d_out: jax.Array, sizes: jax.Array) -> jax.Array:
     rows, d_out = _only_grouped(rows, sizes), _only_grouped(d_out, sizes)
-    return jax.lax.ragged_dot_general(rows, d_out, sizes, _OVER_EACH_GROUPS_ROWS)
+    with _ragged_tiles(tile, len(rows), rows.shape[1], d_out.shape[1]):
+        return jax.lax.ragged_dot_general(rows, d_out, sizes, _OVER_EACH_GROUPS_ROWS)
+
+
+def _ragged_tiles(tile: int, rows: int, inputs: int, outputs: int) -> Any:
+    """A context that tells a TPU's compiler the tiles. They have to divide the rows."""
+    if not tile or rows % 128:
+        return contextlib.nullcontext()
+    sizes = math.gcd(rows, 512), min(inputs, tile), min(outputs, tile)
+    return set_xla_metadata(ragged_dot_tiling=",".join(map(str, sizes)))
 
 
 def _only_grouped(rows: jax.Array, sizes: jax.Array) -> jax.Array:
@@ -92,10 +111,15 @@ def _only_grouped(rows: jax.Array, sizes: jax.Array) -> jax.Array:
 
 
 def _tiled_product(
-    rows: jax.Array, matrices: jax.Array, sizes: jax.Array, dtype: Any, transposed: bool
+    largest: int,
+    rows: jax.Array,
+    matrices: jax.Array,
+    sizes: jax.Array,
+    dtype: Any,
+    transposed: bool,
 ) -> jax.Array:
     """For any device: a loop over groups, and over tiles of each group's rows."""
-    tile = _tile(rows, sizes)
+    tile = _tile(largest, rows, sizes)
     padded = _pad(rows, tile)
 
     def group(out: jax.Array, inputs: Any) -> tuple[jax.Array, None]:
@@ -112,8 +136,8 @@ def _tiled_product(
     return jax.lax.scan(group, out, (matrices, jnp.cumsum(sizes) - sizes, sizes))[0][: len(rows)]
 
 
-def _tiled_gradients(rows: jax.Array, d_out: jax.Array, sizes: jax.Array) -> jax.Array:
-    tile = _tile(rows, sizes)
+def _tiled_gradients(largest: int, rows: Any, d_out: Any, sizes: jax.Array) -> jax.Array:
+    tile = _tile(largest, rows, sizes)
     padded_rows, padded_d_out = _pad(rows, tile), _pad(d_out, tile)
 
     def add_tile(at: jax.Array, in_group: jax.Array, total: jax.Array) -> jax.Array:
@@ -127,8 +151,8 @@ def _tiled_gradients(rows: jax.Array, d_out: jax.Array, sizes: jax.Array) -> jax
     return jax.lax.map(group, (jnp.cumsum(sizes) - sizes, sizes))
 
 
-def _tile(rows: jax.Array, sizes: jax.Array) -> int:
-    largest = 128 if platforms.tunes_for_cpu() else 2048
+def _tile(largest: int, rows: jax.Array, sizes: jax.Array) -> int:
+    largest = largest or (128 if platforms.tunes_for_cpu() else 2048)
     return max(1, min(largest, len(rows) // len(sizes)))
 
 

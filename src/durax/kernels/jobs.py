@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from durax.config import Config, ExecutionConfig
+from durax.kernels import tiles
 from durax.kernels.attention import attention
 from durax.kernels.grouped_matmul import grouped_matmul
 from durax.parallel.accelerators import gpu_generation
@@ -39,6 +40,7 @@ class AttentionJob:
     head_dim: int
     value_dim: int
     has_window: tuple[bool, ...]  # for each kind of layer
+    window: int
     soft_cap: float
     has_sinks: bool
     is_packed: bool
@@ -63,6 +65,7 @@ class AttentionJob:
             head_dim=shape.key_dim,
             value_dim=shape.value_dim,
             has_window=tuple(sorted(has_window)),
+            window=model.sliding_window_size,
             soft_cap=model.attn_logits_soft_cap,
             has_sinks=model.attention_sink,
             is_packed=config.data.packing and config.data.dataset_type != "synthetic",
@@ -74,9 +77,12 @@ class AttentionJob:
         return "cudnn_packed" if self.is_packed else "cudnn"
 
     def candidates(self, platform: str) -> tuple[str, ...]:
-        """The fastest first."""
+        """The likeliest first."""
         own = {"tpu": ("splash",), "gpu": (self.cudnn, "triton")}
         return *own.get(platform, ()), "blockwise"
+
+    def with_each_tile(self, kernel: str, device: Any) -> list[str]:
+        return tiles.of_attention(kernel, device, length=self.size[2])
 
     def obstacle(self, kernel: str, device: Any) -> str | None:
         """Why this kernel can't be used, if it can't. A CPU interprets the Pallas kernels."""
@@ -116,8 +122,10 @@ class AttentionJob:
         return None
 
     def trial(self, kernel: str) -> KernelTrial:
-        rows, kv_heads, length = 2, 2, 512
-        index = np.arange(length)
+        # At least two tiles. The reference holds every score, so longer rows get fewer heads.
+        length = max(512, 2 * tiles.split(kernel)[1])
+        rows, kv_heads = 2, 2 if length <= 1024 else 1
+        index = np.arange(length) * 512 // length
         # Three long documents that straddle blocks, and more short ones than cuDNN takes at once.
         segment_ids = np.array([1 + (index >= 70) + (index >= 333), 1 + index // 61], np.int32)
         segment_ids = segment_ids if self.is_packed else np.ones_like(segment_ids)
@@ -154,17 +162,23 @@ class ExpertsJob:
     inputs: int
     outputs: int
     quantization: str
+    size: tuple[int, int]  # one device's rows and experts
 
     @classmethod
-    def of(cls, config: Config, dtype: Any) -> "ExpertsJob":
+    def of(cls, config: Config, mesh: Mapping[str, int], dtype: Any) -> "ExpertsJob":
+        """The first of an expert's two products, which is the larger."""
         model, asked = config.model, config.execution
-        # The kernels' tiles divide the widths, so these are tiled as the model's are.
-        inputs, outputs = (min(size, 256 + size % 256) for size in (model.emb_dim, model.mlp_dim))
+        tokens = math.ceil(rows_per_device(asked, mesh) * mesh["tensor"] * asked.max_target_length)
+        size = tokens * model.num_experts_per_tok, max(1, model.num_experts // mesh["expert"])
+        outputs = len(model.mlp_activations) * model.mlp_dim // mesh["tensor"]
         name = jnp.dtype(dtype).name
-        return cls(name, asked.matmul_precision, inputs, outputs, asked.quantization)
+        return cls(name, asked.matmul_precision, model.emb_dim, outputs, asked.quantization, size)
 
     def candidates(self, platform: str) -> tuple[str, ...]:
         return *{"tpu": ("ragged",), "gpu": ("triton",)}.get(platform, ()), "tiled"
+
+    def with_each_tile(self, kernel: str, device: Any) -> list[str]:
+        return tiles.of_experts(kernel)
 
     def obstacle(self, kernel: str, device: Any) -> str | None:
         if kernel != "triton" or device.platform == "cpu":
@@ -187,7 +201,10 @@ class ExpertsJob:
             is_own = jax.nn.one_hot(group_of_row, len(sizes))
             return jnp.einsum("rg,ri,gio->ro", is_own, rows, matrices)
 
-        arrays = random_arrays([(rows, self.inputs), (len(sizes), self.inputs, self.outputs)])
+        # The kernels' tiles divide the widths, so these are tiled as the model's are.
+        span = 2 * max(128, tiles.split(kernel)[1])
+        inputs, outputs = (min(size, span + size % span) for size in (self.inputs, self.outputs))
+        arrays = random_arrays([(rows, inputs), (len(sizes), inputs, outputs)])
         tolerance = EIGHT_BIT_TOLERANCE if self.quantization else _TOLERANCE
         typed = tuple(x.astype(self.dtype) for x in arrays)
         return KernelTrial(grouped, by_every_matrix, typed, tolerance)

@@ -20,6 +20,7 @@ from durax.kernels.xla_attention import HIDDEN
 from durax.parallel.sharding import on_cpu
 
 _LOG2_E = math.log2(math.e)  # a GPU's native exponential has base 2
+Blocks = tuple[int, int]
 
 
 def triton_attention(
@@ -30,9 +31,11 @@ def triton_attention(
     window: int = 0,
     soft_cap: float = 0.0,
     sinks: Array | None = None,
+    block: int = 0,  # the keys that a program reads at a time; 0 suits every GPU
 ) -> Array:
     _, _, length, value_dim = value.shape
-    extra = -length % _blocks(key, value)[0]
+    blocks = _blocks(key, value, block)
+    extra = -length % blocks[0]
 
     def padded(x: Array) -> Array:
         # The kernels take [batch, length, heads, head_dim], as the projections around them do.
@@ -40,7 +43,7 @@ def triton_attention(
 
     first_key = _first_keys(jnp.pad(segment_ids, [(0, 0), (0, extra)]), window)
     sinks = None if sinks is None else sinks.astype(jnp.float32)[:, None] * _LOG2_E
-    output = _attend(padded(query), padded(key), padded(value), sinks, first_key, soft_cap)
+    output = _attend(padded(query), padded(key), padded(value), sinks, first_key, blocks, soft_cap)
     return output[:, :length, :, :value_dim].swapaxes(1, 2)
 
 
@@ -56,29 +59,29 @@ def _first_keys(segment_ids: Array, window: int) -> Array:
     return jnp.maximum(first_key, index - window + 1) if window else first_key
 
 
-def _blocks(key: Array, value: Array) -> tuple[int, int]:
+def _blocks(key: Array, value: Array, asked: int) -> Blocks:
     """How many tokens a program owns, and how many of the other side's it reads at a time."""
     # The tiles have to fit the 99 KiB of shared memory that the smaller GPUs have.
     width = max(_width(key), _width(value))
     owned = min(128, max(32, 32768 // (width * key.dtype.itemsize)))
-    return owned, owned // 2 if width < 256 else 16
+    return owned, min(owned, asked) or (owned // 2 if width < 256 else 16)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(5,))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(5, 6))
 def _attend(
-    query: Array, key: Array, value: Array, sinks: Any, first_key: Array, soft_cap: float
+    query: Any, key: Any, value: Any, sinks: Any, first_key: Any, blocks: Blocks, soft_cap: float
 ) -> Array:
     """`sinks` is None or `[heads, 1]`, in base 2 as the log sums are."""
-    return _forward(query, key, value, sinks, first_key, soft_cap)[0]
+    return _forward(query, key, value, sinks, first_key, blocks, soft_cap)[0]
 
 
 def _forward(
-    query: Array, key: Array, value: Array, sinks: Any, first_key: Array, soft_cap: float
+    query: Any, key: Any, value: Any, sinks: Any, first_key: Any, blocks: Blocks, soft_cap: float
 ) -> tuple[Array, tuple[Any, ...]]:
     batch, length, heads, _ = query.shape
     log_sums = jax.ShapeDtypeStruct((batch, heads, length), jnp.float32)
     outputs = jax.ShapeDtypeStruct((batch, length, heads, value.shape[-1]), query.dtype)
-    launch = _launcher(_forward_kernel, (outputs, log_sums), _blocks(key, value), soft_cap)
+    launch = _launcher(_forward_kernel, (outputs, log_sums), blocks, soft_cap)
     output, log_sum = launch(query, key, value, first_key)
     if sinks is not None:
         # A sink only enlarges the sum, and the backward kernels hold for any sum.
@@ -89,12 +92,12 @@ def _forward(
     return output, (query, key, value, sinks, first_key, output, log_sum)
 
 
-def _backward(soft_cap: float, saved: tuple[Any, ...], d_output: Array) -> tuple[Any, ...]:
+def _backward(blocks: Blocks, soft_cap: float, saved: Any, d_output: Array) -> tuple[Any, ...]:
     query, key, value, sinks, first_key, output, log_sum = saved
     delta = (output.astype(jnp.float32) * d_output).sum(axis=-1).swapaxes(1, 2)
     inputs = query, key, value, first_key, d_output, log_sum, delta
     # Two kernels, so that each gradient has one writer and a rerun gives the same bits.
-    owned, streamed = blocks = _blocks(key, value)
+    owned, streamed = blocks
     (d_query,) = _launcher(_query_gradient_kernel, (query,), blocks, soft_cap)(*inputs)
     ends = jnp.arange(owned, key.shape[1] + 1, owned)
     last_blocks = (first_key[:, None, ::streamed] < ends[:, None]).sum(axis=-1)
@@ -108,7 +111,7 @@ def _backward(soft_cap: float, saved: tuple[Any, ...], d_output: Array) -> tuple
 _attend.defvjp(_forward, _backward)
 
 
-def _launcher(kernel: Callable, outputs: tuple, blocks: tuple, soft_cap: float) -> Callable:
+def _launcher(kernel: Callable, outputs: tuple, blocks: Blocks, soft_cap: float) -> Callable:
     """One program for each block of tokens, head and row of the first output."""
     batch, length, heads, _ = outputs[0].shape
     owned, streamed = blocks

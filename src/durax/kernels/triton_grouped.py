@@ -21,16 +21,19 @@ _LAUNCH = triton.CompilerParams(num_warps=8, num_stages=3)
 _NARROWEST = 32
 
 
-def product(rows: Array, matrices: Array, sizes: Array, dtype: Any, transposed: bool) -> Array:
+def product(
+    tile_width: int, rows: Array, matrices: Array, sizes: Array, dtype: Any, transposed: bool
+) -> Array:
     if rows.dtype.itemsize == 1 and not transposed:
         # Tensor cores read 8-bit operands only along the axis that they sum over.
-        return product(rows, matrices.mT, sizes, dtype, transposed=True)
+        return product(tile_width, rows, matrices.mT, sizes, dtype, transposed=True)
     output_axis = 1 if transposed else 2
     outputs = matrices.shape[output_axis]
     rows, matrices = _widened(rows), _widened(matrices)
     count, inputs = rows.shape
     width = matrices.shape[output_axis]
-    columns, step = math.gcd(width, _TILE), math.gcd(inputs, _STEP_BYTES // rows.dtype.itemsize)
+    columns = math.gcd(width, tile_width or _TILE)
+    step = math.gcd(inputs, _STEP_BYTES // rows.dtype.itemsize)
     sum_type = jnp.int32 if rows.dtype == jnp.int8 else jnp.float32
 
     def grouped_product(tiles_ref: Any, rows_ref: Any, matrices_ref: Any, out_ref: Any) -> None:
@@ -64,11 +67,11 @@ def product(rows: Array, matrices: Array, sizes: Array, dtype: Any, transposed: 
     return out[:, :outputs]
 
 
-def matrix_gradients(rows: Array, d_out: Array, sizes: Array) -> Array:
+def matrix_gradients(tile_width: int, rows: Array, d_out: Array, sizes: Array) -> Array:
     inputs, outputs = rows.shape[1], d_out.shape[1]
     rows, d_out = _widened(rows), _widened(d_out)
     shape = len(sizes), rows.shape[1], d_out.shape[1]
-    height, width = math.gcd(shape[1], _TILE), math.gcd(shape[2], _TILE)
+    height, width = math.gcd(shape[1], _TILE), math.gcd(shape[2], tile_width or _TILE)
     step = _STEP_BYTES // rows.dtype.itemsize
 
     def grouped_gradient(bounds_ref: Any, rows_ref: Any, d_out_ref: Any, out_ref: Any) -> None:

@@ -13,6 +13,7 @@ from jax.sharding import Mesh
 from durax.config import Config, ExecutionConfig, ModelConfig
 from durax.kernels import choice
 from durax.kernels.jobs import AttentionJob, ExpertsJob
+from durax.kernels.timing import Tuning
 from durax.model import remat
 from durax.model.layer_kinds import LayerKind
 from durax.model.rope import Rotation
@@ -54,6 +55,7 @@ class Execution:
     pipeline_microbatches: int
     layers_per_stage: int
     compiler_options: dict[str, Any] = dataclasses.field(hash=False)
+    chosen_for: str  # another kind of device gives other bits anyway, and may like other kernels
     global_attention: str = ""  # the kernel of the layers without a window, if their heads differ
 
     @classmethod
@@ -63,6 +65,7 @@ class Execution:
         mesh: Mesh,
         earlier: Mapping[str, Any] | None = None,
         taken_bytes: int = 0,  # of each device's memory, by a teacher
+        tuning: Tuning | None = None,
     ) -> "Execution":
         """`earlier` is the `record` of the run that this one resumes, whose kernels it keeps.
 
@@ -70,8 +73,14 @@ class Execution:
         """
         asked, device, earlier = config.execution, mesh.devices.flat[0], earlier or {}
         on_cpu = device.platform == "cpu"
-        options = compiler_options(mesh)
-        chooser = choice.Chooser(config, mesh, options)
+        chosen_for = device.device_kind
+        if device.platform == "gpu" and not asked.deterministic:
+            chosen_for += ", not deterministic"
+        if earlier.get("chosen_for", chosen_for) != chosen_for:
+            logger.info("Choosing again, as the run's kernels were for %s", earlier["chosen_for"])
+            earlier = {}
+        options = compiler_options(config, mesh)
+        chooser = choice.Chooser(config, mesh, options, tuning)
         dtype = arithmetic_type(asked, mesh)
         attention_job = AttentionJob.of(config, mesh.shape, dtype)
         attention, grouped = chooser.attention(attention_job, earlier.get("attention")), ""
@@ -80,7 +89,8 @@ class Execution:
             global_job = AttentionJob.of(config, mesh.shape, dtype, is_local=False)
             global_attention = chooser.attention(global_job, earlier.get("global_attention"))
         if config.model.num_experts > 1:
-            grouped = chooser.fastest(ExpertsJob.of(config, dtype), earlier.get("grouped_matmul"))
+            experts_job = ExpertsJob.of(config, mesh.shape, dtype)
+            grouped = chooser.fastest(experts_job, earlier.get("grouped_matmul"))
         if asked.quantization and not accelerators.has_products_in(asked.quantization, device):
             message = "quantization=%s is emulated on this device (%s), which is slower than none"
             logger.warning(message, asked.quantization, device.device_kind)
@@ -102,6 +112,7 @@ class Execution:
             pipeline_microbatches=asked.num_pipeline_microbatches,
             layers_per_stage=asked.num_layers_per_pipeline_stage,
             compiler_options=options,
+            chosen_for=chosen_for,
             global_attention=global_attention,
         )
         logger.info("Execution: %s", execution)
@@ -109,12 +120,15 @@ class Execution:
 
     def record(self) -> dict[str, Any]:
         """The choices, as JSON can hold them."""
+        return self._choices() | {"chosen_for": self.chosen_for}
+
+    def _choices(self) -> dict[str, Any]:
         names = "attention", "grouped_matmul", "quantization", "remat_policy", "scan_layers"
         second = {"global_attention": self.global_attention} if self.global_attention else {}
         return {"dtype": self.dtype.name, **{name: getattr(self, name) for name in names}, **second}
 
     def __str__(self) -> str:
-        return " ".join(f"{name}={value}" for name, value in self.record().items() if value != "")
+        return " ".join(f"{key}={value}" for key, value in self._choices().items() if value != "")
 
     def attention_kernel(self, kind: LayerKind) -> str:
         return self.attention if kind.window else self.global_attention or self.attention
@@ -135,16 +149,23 @@ def arithmetic_type(config: ExecutionConfig, mesh: Mesh) -> Any:
     return jnp.dtype(config.dtype.replace("auto", usual))
 
 
-def compiler_options(mesh: Mesh) -> dict[str, Any]:
-    """For every program of the run. One that the user's `XLA_FLAGS` name keeps its value."""
+def compiler_options(config: Config, mesh: Mesh) -> dict[str, Any]:
+    """For every program of the run. Durax's own give way to `XLA_FLAGS` and to the config's."""
     platform = mesh.devices.flat[0].platform
     options: dict[str, Any] = {}
-    if platform == "gpu":
+    if platform == "gpu" and config.execution.deterministic:
         options = _GPU_OPTIONS
     elif platform == "cpu" and mesh.size == 1:
         options = _LONE_CPU_OPTIONS
     users_flags = accelerators.flag_names("XLA_FLAGS")
-    return {name: value for name, value in options.items() if name not in users_flags}
+    own = {name: value for name, value in options.items() if name not in users_flags}
+    asked = accelerators.as_options(config.execution.compile_xla_flags)
+    if asked and platform == jax.default_backend():
+        try:  # or the kernels would get the blame
+            jax.jit(jnp.negative, compiler_options=asked).lower(1.0).compile()
+        except jax.errors.JaxRuntimeError as error:
+            raise config.error(str(error).partition("\n")[0], "compile_xla_flags") from None
+    return own | asked
 
 
 def _remat_policy(config: Config, mesh: Mesh, dtype: Any, taken_bytes: int) -> str:

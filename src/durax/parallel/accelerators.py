@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 import os
 import re
 from collections.abc import Iterable
@@ -34,6 +35,26 @@ _V5P_OVERLAP = (
 )
 # Larger tiles for v6e's 256-wide matrix unit.
 _V6E_TILES = ("--xla_tpu_scoped_vmem_limit_kib=98304",)
+# A layout in which a sum that is then sliced becomes one reduce-scatter.
+_REDUCE_SCATTER_LAYOUT = (
+    "--xla_tpu_use_minor_sharding_for_major_trivial_input=true",
+    "--xla_tpu_relayout_group_size_threshold_for_reduce_scatter=1",
+    "--xla_tpu_assign_all_reduce_scatter_layout=true",
+)
+# Copies to and from the host's memory go on behind the products.
+_OVERLAP_OFFLOADING = (
+    "--xla_tpu_enable_all_experimental_scheduler_features=true",
+    "--xla_tpu_enable_scheduler_memory_pressure_tracking=true",
+    "--xla_tpu_scheduler_percent_shared_memory_limit=100",
+    "--xla_tpu_host_transfer_overlap_limit=24",
+    "--xla_max_concurrent_host_send_recv=100",
+    "--xla_tpu_aggressive_opt_barrier_removal=ENABLED",
+    "--xla_lhs_prioritize_async_depth_over_stall=ENABLED",
+    "--xla_latency_hiding_scheduler_rerun=2",
+    "--xla_tpu_enable_ag_backward_pipelining=true",
+    "--xla_should_allow_loop_variant_parameter_in_chain=ENABLED",
+    "--xla_should_add_loop_invariant_op_in_chain=ENABLED",
+)
 # TPU7x gives collectives to its SparseCores, which leaves the matrix units to the products.
 _TPU7X = (
     "--xla_tpu_scoped_vmem_limit_kib=65536",
@@ -43,6 +64,7 @@ _TPU7X = (
     "--xla_tpu_enable_sparse_core_collective_offload_reduce_scatter=true",
 )
 _EVERY_TPU = _OVERLAP_DATA_PARALLEL + _OVERLAP_GATHERS
+_V6E = _EVERY_TPU + _FUSE_GATHERS + _V6E_TILES + _REDUCE_SCATTER_LAYOUT
 
 GPU_FLAGS = (
     "--xla_gpu_enable_latency_hiding_scheduler=true",
@@ -65,6 +87,16 @@ class Tpu:
     memory_gib: float  # a device, less what the runtime keeps
     flags: tuple[str, ...]
     devices_per_chip: int = 1
+    has_large_tiles: bool = False  # its flags give a kernel 64 MiB of vector memory or more
+    offloading_flags: tuple[str, ...] = ()
+
+    def flags_for(self, config: "Config") -> tuple[str, ...]:
+        asked = config.execution
+        policies = [asked.remat_policy, *(each.get("remat_policy", "") for each in config.phases)]
+        offloads = asked.optimizer_memory_host_offload or asked.activations("offload")
+        if offloads or any(policy.endswith("_offloaded") for policy in policies):
+            return self.flags + self.offloading_flags
+        return self.flags
 
 
 TPUS = {
@@ -72,9 +104,17 @@ TPUS = {
     "v5e": Tpu(("TPU v5 lite", "TPU v5e"), "0x0063", 197, 15.75, _EVERY_TPU + _FUSE_GATHERS),
     "v5p": Tpu(("TPU v5", "TPU v5p"), "0x0062", 459, 95, _EVERY_TPU + _V5P_OVERLAP),
     "v6e": Tpu(
-        ("TPU v6 lite", "TPU v6e"), "0x006f", 918, 31.24, _EVERY_TPU + _FUSE_GATHERS + _V6E_TILES
+        ("TPU v6 lite", "TPU v6e"),
+        "0x006f",
+        918,
+        31.24,
+        _V6E,
+        has_large_tiles=True,
+        offloading_flags=_OVERLAP_OFFLOADING,
     ),
-    "tpu7x": Tpu(("TPU7x",), "0x0076", 2307 / 2, 94.75, _TPU7X, devices_per_chip=2),
+    "tpu7x": Tpu(
+        ("TPU7x",), "0x0076", 2307 / 2, 94.75, _TPU7X, devices_per_chip=2, has_large_tiles=True
+    ),
 }
 
 
@@ -148,19 +188,20 @@ def is_accelerator_attached() -> bool:
     return _NVIDIA_DRIVER.exists() or _AMD_DRIVER.exists() or _attached_tpu() is not None
 
 
+def tpu_of(device: Any) -> Tpu | None:
+    return next((tpu for tpu in TPUS.values() if device.device_kind in tpu.device_kinds), None)
+
+
 def _look_up(device: Any) -> Tpu | Gpu | None:
-    for tpu in TPUS.values():
-        if device.device_kind in tpu.device_kinds:
-            return tpu
     named = (gpu for name, gpu in GPUS.items() if re.search(rf"\b{name}\b", device.device_kind))
-    return next(named, None)
+    return tpu_of(device) or next(named, None)
 
 
 def apply_compiler_flags(config: "Config") -> None:
     """Add the flags for this machine's accelerator. They count only before JAX's backend starts."""
     hardware = config.run.hardware
     if hardware in ("auto", "tpu") and (tpu := _attached_tpu()):
-        add_flags("LIBTPU_INIT_ARGS", tpu.flags)
+        add_flags("LIBTPU_INIT_ARGS", tpu.flags_for(config))
     if hardware in ("auto", "gpu") and _NVIDIA_DRIVER.exists():
         add_flags("XLA_FLAGS", GPU_FLAGS)
         if not any(os.environ.get(variable) for variable in _GPU_MEMORY_VARIABLES):
@@ -176,6 +217,18 @@ def gpu_memory_fraction() -> float:
 def flag_names(variable: str) -> set[str]:
     """The flags that an environment variable sets."""
     return set(re.findall(r"--?(?:no)?(\w+)", os.environ.get(variable, "")))
+
+
+def as_options(flags: str) -> dict[str, Any]:
+    """`--name=value ...` as the options of one compilation, which have types."""
+
+    def typed(value: str) -> Any:
+        with contextlib.suppress(ValueError):
+            return json.loads(value.lower())
+        return value
+
+    pairs = (flag.removeprefix("--").split("=", 1) for flag in flags.split())
+    return {name: typed(value) for name, value in pairs}
 
 
 def add_flags(variable: str, flags: Iterable[str]) -> None:

@@ -77,6 +77,8 @@ def absent_hardware(config: Config) -> Hardware:
     if isinstance(machine, GpuNode):
         devices = _absent_gpus(machine, count, capacity)
     else:
+        flags = accelerators.TPUS[machine.generation].flags_for(config)
+        accelerators.add_flags("LIBTPU_INIT_ARGS", flags)
         devices = _absent_tpus(machine, count)
     within, beyond = machine.family.link_rates
     beyond = config.launch.plan_network_gbps * 1e9 / 8 or beyond
@@ -92,7 +94,6 @@ def _absent_tpus(tpus: TpuSlice, slices: int) -> list[Any]:
         # It uses no chip, so it needn't wait for another process that has loaded libtpu.
         ALLOW_MULTIPLE_LIBTPU_LOAD="1",
     )
-    accelerators.add_flags("LIBTPU_INIT_ARGS", accelerators.TPUS[tpus.generation].flags)
     require("libtpu", "tpu", "Planning for a TPU")
     return _describe(
         platform="tpu",

@@ -11,7 +11,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from durax.config import Config
-from durax.config.division import BATCH_AXES, BATCH_KEYS, network_sizes, rows_per_step
+from durax.config.division import (
+    BATCH_AXES,
+    BATCH_KEYS,
+    batch_settings,
+    network_sizes,
+    rows_per_step,
+)
 from durax.config.phases import read_phases
 from durax.config.schema import MESH_AXES
 from durax.config.validation import mesh_conflicts
@@ -24,7 +30,6 @@ from durax.plan.hardware import Hardware
 from durax.plan.step import (
     Plan,
     as_arguments,
-    batch_settings,
     plan_of_step,
     planned_step,
     seconds_of_products,

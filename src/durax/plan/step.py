@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 
 from durax.config import Config
-from durax.config.division import BATCH_AXES, rows_per_step
+from durax.config.division import BATCH_AXES, batch_settings, rows_per_step
 from durax.config.phases import read_phases
 from durax.errors import DuraxError
 from durax.model.pipeline import idle_share
@@ -154,15 +154,6 @@ def seconds_of_products(step: TrainStep) -> float | None:
 def planned_step(config: Config, hardware: Hardware) -> TrainStep:
     """`config` has the size of its vocabulary."""
     return TrainStep(config, create_mesh(config, hardware.devices, hardware.slices))
-
-
-def batch_settings(config: Config, microbatches: int, rows: int, devices: int) -> dict[str, Any]:
-    """The keys for so many microbatches of so many rows, in the user's own terms."""
-    if config.execution.global_batch_size:
-        size: dict[str, Any] = {"global_batch_size": microbatches * rows}
-    else:
-        size = {"per_device_batch_size": rows / devices}
-    return size | {"gradient_accumulation_steps": microbatches}
 
 
 def as_arguments(settings: Mapping[str, Any]) -> str:

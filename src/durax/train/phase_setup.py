@@ -20,6 +20,7 @@ from durax.config.settings import DEFAULT
 from durax.data.datasets import Dataset, load_data_of_phases
 from durax.data.sources.source import is_mixture
 from durax.eval.evaluator import Evaluator, evaluating_phase, load_evaluator
+from durax.kernels import timing
 from durax.parallel.mesh import create_mesh
 from durax.parallel.watchdog import Work
 from durax.train.recovery import devices_at_full_size
@@ -114,7 +115,7 @@ def set_up_phases(
     phases = read_phases(config)
     note("compiling", "the choice of kernels")
     # The mesh is checked again, since the shape that model_size gives depends on the vocabulary.
-    programs = programs_of(phases, _mesh(phases[0], devices), plugins, earlier_kernels)
+    programs = programs_of(phases, _mesh(phases[0], devices), plugins, earlier_kernels, datasets)
     _check_count(config, programs[0].train_step.model.parameter_count)
     note("unbounded", "the held-out data")
     evaluators = _evaluators(phases, programs, plugins.data)
@@ -151,21 +152,28 @@ def programs_of(
     mesh: Mesh,
     plugins: Plugins | None = None,
     earlier_kernels: Mapping[str, Any] | None = None,
+    datasets: Sequence[Dataset] = (),
 ) -> list[Programs]:
     """Each phase's step. The mesh may be of hardware that isn't here.
 
     `earlier_kernels` holds, by a phase's name, what a resumed run chose when it last trained.
+    Kernels are timed only if each phase's data is given.
     """
     model, optimizer, _, loss = plugins or Plugins()
     shared: dict[Any, Programs] = {}
-    for phase in phases:
+    kernels, deadline = dict(earlier_kernels or {}), time.monotonic() + timing.SECONDS_TO_CHOOSE
+    is_tuned = datasets and timing.is_wanted(phases[0].config, mesh)
+    # A batch ramp's phases have no names, and so one record of kernels: that of the full batch.
+    for number, phase in sorted(enumerate(phases), key=lambda each: each[1].ramp_rows is not None):
         if _program(phase.config) not in shared:
             with phase.blamed():
-                earlier = (earlier_kernels or {}).get(phase.name)
-                step = TrainStep(phase.config, mesh, model, optimizer, None, loss, earlier)
+                tuning = timing.Tuning(datasets[number].rows, deadline) if is_tuned else None
+                earlier = kernels.get(phase.name)
+                step = TrainStep(phase.config, mesh, model, optimizer, None, loss, earlier, tuning)
                 for other in list(shared.values())[:1]:
                     _check_same_state(other.train_step, step)
             shared[_program(phase.config)] = Programs(step)
+            kernels[phase.name] = step.kernels()
     return [shared[_program(phase.config)] for phase in phases]
 
 

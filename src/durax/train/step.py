@@ -13,6 +13,7 @@ from durax.config import Config
 from durax.data.batch import Batch, has_loss
 from durax.data.loader import batch_template
 from durax.data.sources.source import is_mixture
+from durax.kernels.timing import Tuning
 from durax.model import Params
 from durax.model.execution import MAX_SCORE, Execution
 from durax.model.params import merged, subset
@@ -48,6 +49,7 @@ class TrainStep:
         execution: Execution | None = None,
         loss: UserLoss | None = None,
         earlier_kernels: Mapping[str, Any] | None = None,  # what `kernels` gave, before a resume
+        tuning: Tuning | None = None,
     ) -> None:
         self.config, self.mesh, self.shape = config, mesh, batch_shape(config, mesh)
         self.teacher, taken_bytes = None, 0
@@ -57,7 +59,9 @@ class TrainStep:
         self.objective = Objective(config, loss, self.teacher)
         # The step's further arguments, which it never changes: the teacher's weights, if any.
         self.frozen_template = (self.teacher.model.template,) if self.teacher else ()
-        execution = execution or Execution.choose(config, mesh, earlier_kernels, taken_bytes)
+        execution = execution or Execution.choose(
+            config, mesh, earlier_kernels, taken_bytes, tuning
+        )
         self.model = load_model(config, mesh, model, execution)
         check_types(config, self.model)
         self.optimizer = load_optimizer(config, self.model, optimizer)
