@@ -6,7 +6,7 @@ process's devices, so several pieces may have the same chunk, and a shard may sp
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -18,7 +18,7 @@ from durax.errors import DamageError
 Box = Sequence[Sequence[int]]  # a part of an array: the start and the stop on each axis
 
 
-class Piece(Protocol):
+class Piece(Hashable, Protocol):
     def chunks(self) -> dict[str, list[Box]]:
         """Those that it has of each array."""
 

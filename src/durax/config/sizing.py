@@ -120,8 +120,9 @@ class _Rule:
                 model, query_pre_attn_scalar=scalar * model.head_dim / family.head_dim
             )
         width = family.base_num_query_heads * family.value_head_dim * self._growth(model)
-        keys = "base_num_query_heads", "base_num_kv_heads"
-        return self._with_global_heads(self._with_heads(model, width / model.value_head_dim, *keys))
+        count = width / model.value_head_dim
+        model = self._with_heads(model, count, "base_num_query_heads", "base_num_kv_heads")
+        return self._with_global_heads(model)
 
     def _with_global_heads(self, model: ModelConfig) -> ModelConfig:
         """Where the family gives its global layers other heads, they follow the local ones."""

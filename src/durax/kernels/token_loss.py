@@ -85,7 +85,7 @@ def _padded(logits: Logits) -> Logits:
 
 def _specs(logits: Logits) -> Any:
     specs: list[PartitionSpec] = [spec("batch", "length", None), spec("vocab", None)]
-    structure = jax.tree.structure(logits)
+    structure: Any = jax.tree.structure(logits)
     return structure.unflatten(specs[: structure.num_leaves])
 
 
@@ -99,7 +99,9 @@ def _chunk(
 ) -> tuple[Any, Any]:
     """The head's gradient so far; and one chunk's losses, and its hidden states' gradient."""
     hidden, teacher_hidden, targets, weights = chunk
-    teacher_logits = teacher and _whole_rows(teacher, _products(teacher, teacher_hidden), axes)
+    teacher_logits = None
+    if teacher:
+        teacher_logits = _whole_rows(teacher, _products(teacher, teacher_hidden), axes)
 
     def own_losses(products: jax.Array) -> tuple[jax.Array, Terms]:
         return loss(_whole_rows(logits, products, axes), teacher_logits, _own_share(targets, axes))

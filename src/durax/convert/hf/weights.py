@@ -99,7 +99,7 @@ def _without_spare_predictors(stored: Tensors, family: ModelFamily, model: Model
     """Without the layers that the user dropped, and the copies of the embedding and the head."""
     if not family.predictors:
         return stored
-    wanted, spare = set(), set()
+    wanted, spare = set[str](), set[str]()
     for index in range(_count_predictors(stored, family, model)):
         for module, name in family.predictors.names(model, index).items():
             is_wanted = index < model.mtp_num_layers and module not in ("embedding", "head")
