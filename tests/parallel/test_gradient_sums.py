@@ -10,8 +10,10 @@ import pytest
 from flax import nnx
 from jax.experimental.compilation_cache import compilation_cache
 
+from durax.model import Model
+from durax.parallel.sharding import filled
 from durax.train.step import TrainStep
-from tests.steps import Driver, assert_close, configure, on_host
+from tests.steps import Driver, assert_close, configure, on_host, packed_batch
 
 # Activations have an axis that is a multiple of 11, and no weight has.
 SETTINGS = {"dtype": "bfloat16", "max_target_length": 88, "attention": "dot_product"}
@@ -92,7 +94,7 @@ def test_no_gradient_is_summed_in_16_bits(tmp_path, layout, settings):
 @pytest.mark.slow
 @pytest.mark.parametrize(("grad_dtype", "summed_in"), [("float32", "f32"), ("bfloat16", "bf16")])
 def test_weights_travel_in_16_bits_and_gradients_as_asked(tmp_path, grad_dtype, summed_in):
-    # The tables and the router, which travel in float32, are small beside the layers.
+    # The router and the norms, which travel in float32, are small beside the layers.
     settings = {"grad_dtype": grad_dtype, "vocab_size": 8, "scan_layers": False}
     moved = weight_traffic(tmp_path, "fsdp=2", **EXPERTS | settings)
     assert moved["gather", "f32"] < 0.05 * moved["gather", "bf16"]
@@ -116,3 +118,36 @@ def test_flax_s_layers_compute_what_they_did():
         for tree in (changes, flax_changes)
     )
     assert np.linalg.norm(found - expected) < 0.03 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize(("grad_dtype", "summed_in"), [("float32", "f32"), ("bfloat16", "bf16")])
+def test_the_table_is_gathered_in_16_bits_and_its_gradient_scattered(grad_dtype, summed_in):
+    settings = {"grad_dtype": grad_dtype, "vocab_size": 300, "base_emb_dim": 32}
+    model = Model(*configure("data=2 fsdp=2 context=2", **SETTINGS | settings))
+
+    def total(params, ids):
+        return model._decoder(params).embedding(ids, ids, model.execution).sum(dtype=jnp.float32)
+
+    with model.context():
+        ids = jax.ShapeDtypeStruct((4, 88), jnp.int32)
+        text = jax.jit(jax.value_and_grad(total)).lower(model.template, ids).as_text()
+    pattern = r"(?s)stablehlo\.(all_gather|all_reduce|reduce_scatter).*?-> tensor<(\w+)>"
+    assert re.findall(pattern, text) == [
+        ("all_gather", "300x32xbf16"),
+        ("reduce_scatter", f"300x8x{summed_in}"),
+        ("all_reduce", f"300x8x{summed_in}"),  # between the copies
+    ]
+
+
+def test_a_table_whose_width_only_some_axes_divide_has_one_device_s_gradient():
+    def gradient(layout):
+        model = Model(*configure(layout, base_emb_dim=6))
+
+        def total(params, ids):
+            return jnp.sin(model._decoder(params).embedding(ids, ids, model.execution)).sum()
+
+        values = jax.tree.map(lambda leaf: np.arange(leaf.shape[-1]), model.template)
+        with model.context():
+            return jax.jit(jax.grad(total))(filled(model.template, values), packed_batch(0).inputs)
+
+    assert_close(gradient("fsdp=2 context=2 tensor=2"), gradient(""), rtol=1e-5)

@@ -1,17 +1,27 @@
 """The tables at both ends of the decoder: from ids to vectors, and back to logits."""
 
+import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.sharding import PartitionSpec
 
 from durax.config import ModelConfig
 from durax.kernels.rows import take_rows
 from durax.model.blocks import random_normal
 from durax.model.execution import Execution
 from durax.model.params import HashRng, ParamLayout
-from durax.parallel.sharding import constrain, gathered, mesh_axes, on_each_shard, shard_count, spec
+from durax.parallel.sharding import (
+    constrain,
+    dividing_axes,
+    mesh_axes,
+    on_each_shard,
+    shard_count,
+    spec,
+)
 
 
 def _base_width(config: ModelConfig) -> int:
@@ -79,10 +89,14 @@ def _look_up(
     table: jax.Array, rows_name: str | None, ids: jax.Array, execution: Execution
 ) -> jax.Array:
     """`table[ids]`, split by hand: on mixed meshes XLA replicates it, or aborts on its gradient."""
-    axes = mesh_axes(rows_name)
-    table = gathered(table, table.dtype, execution.grad_dtype, rows_name, "embed")
+    axes, width_axes = mesh_axes(rows_name), dividing_axes("embed", table.shape[1])
+    # Devices add up a gradient in the type of its argument.
+    sum_type = jnp.float32 if execution.grad_dtype == jnp.float32 else execution.dtype
+    table = table.astype(sum_type) if mesh_axes("batch", "length", "vocab") else table
 
     def take(piece: jax.Array, ids: jax.Array) -> jax.Array:
+        if width_axes:
+            piece = _whole_width(piece, execution.dtype, width_axes)
         piece = jnp.float32(piece)  # a frequent token's gradient is a long sum
         if not axes:
             return take_rows(piece, ids)
@@ -91,4 +105,18 @@ def _look_up(
     # Sampling brings lengths that don't divide.
     sizes = zip(("batch", "length"), ids.shape, strict=True)
     split = spec(*(None if size % shard_count(name) else name for name, size in sizes))
-    return on_each_shard(take, (spec(rows_name), split), split)(table, ids)
+    pieces = PartitionSpec(axes or None, width_axes or None)
+    return on_each_shard(take, (pieces, split), split)(table, ids)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
+def _whole_width(piece: jax.Array, dtype: Any, axes: tuple[str, ...]) -> jax.Array:
+    """Travels in `dtype`. Left to the compiler, every device would get the whole gradient."""
+    return jax.lax.all_gather(piece.astype(dtype), axes, axis=1, tiled=True).astype(piece.dtype)
+
+
+def _scatter_sum(dtype: Any, axes: tuple[str, ...], saved: None, gradient: jax.Array) -> Any:
+    return (jax.lax.psum_scatter(gradient, axes, scatter_dimension=1, tiled=True),)
+
+
+_whole_width.defvjp(lambda *arguments: (_whole_width(*arguments), None), _scatter_sum)

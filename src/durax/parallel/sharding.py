@@ -37,6 +37,15 @@ def mesh_axes(*names: str | None) -> tuple[str, ...]:
     return tuple(axis for axis in axes if axis in mesh.auto_axes and mesh.shape[axis] > 1)
 
 
+def dividing_axes(name: str, size: int) -> tuple[str, ...]:
+    """Those of `mesh_axes` that split a stored dimension of this size."""
+    mesh, axes = jax.sharding.get_abstract_mesh(), list[str]()
+    for axis in mesh_axes(name):
+        if size % math.prod(mesh.shape[each] for each in (*axes, axis)) == 0:
+            axes.append(axis)
+    return tuple(axes)
+
+
 def on_cpu() -> bool:
     """Whether the program being traced is for CPUs. It may be for devices that aren't here."""
     device = jax.sharding.get_abstract_mesh().abstract_device
