@@ -71,6 +71,18 @@ def test_without_an_image_the_job_installs_what_an_image_holds():
     assert task["file_mounts"] == sent
 
 
+def test_the_job_gets_the_libraries_and_keys_of_its_trackers_and_registries(monkeypatch):
+    for name in ("MLFLOW_TRACKING_URI", "DATABRICKS_TOKEN", "CLEARML_API_SECRET_KEY"):
+        monkeypatch.setenv(name, "made-up")
+    plain = task_for()
+    assert plain["setup"].endswith(" EXTRAS=hf\n") and not plain["secrets"]
+    task = task_for(enable_wandb=True, registry="mlflow", load_parameters_path="clearml://1")
+    assert task["setup"].endswith(" EXTRAS=hf,mlflow,clearml,wandb\n")
+    assert {"MLFLOW_TRACKING_URI", "DATABRICKS_TOKEN", "CLEARML_API_SECRET_KEY"} <= {
+        *task["secrets"]
+    }
+
+
 def test_each_node_gets_its_rank_and_the_exact_settings(run_on_node):
     script = task_for(**AWKWARD)["run"]
     subprocess.run(

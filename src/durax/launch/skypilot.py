@@ -6,6 +6,7 @@ from typing import Any
 
 from durax.config import Config
 from durax.config.files import BUNDLED
+from durax.convert import registry
 from durax.errors import RetryableError
 from durax.launch.checks import GKE_KEYS, SLURM_KEYS, check_launch
 from durax.launch.inputs import check_shared_storage
@@ -39,7 +40,7 @@ _SOURCES = ("README.md", "base.yml", "configs", "pyproject.toml", "requirements"
 _SETUP = """\
 set -e
 uv python install 3.12
-PYTHON=$(uv python find 3.12) bash ~/durax/setup.sh DEVICE={device}
+PYTHON=$(uv python find 3.12) bash ~/durax/setup.sh DEVICE={device} EXTRAS={extras}
 """
 _RENDEZVOUS = """\
 export NNODES=$SKYPILOT_NUM_NODES NODE_RANK=$SKYPILOT_NODE_RANK
@@ -78,7 +79,7 @@ def prepare(config: Config) -> Submission:
         if not (BUNDLED / "setup.sh").exists():
             raise config.error("name an image, or launch from a clone of Durax", "launch_image")
         task["file_mounts"] = {f"~/durax/{source}": str(BUNDLED / source) for source in _SOURCES}
-        task["setup"] = _SETUP.format(device="tpu" if is_tpu else "gpu")
+        task["setup"] = _SETUP.format(device="tpu" if is_tpu else "gpu", extras=_extras(resolved))
     # SkyPilot puts a Python of its own first on the PATH.
     folder = "/durax/.venv/bin" if launch.launch_image else "~/durax/.venv/bin"
     task["run"] = _RUN.format(
@@ -121,6 +122,14 @@ def _resources(config: Config) -> dict[str, Any]:
     return resources | {"use_spot": launch.launch_spot, "job_recovery": recovery}
 
 
+def _extras(config: Config) -> str:
+    """Always `hf`, since only the data itself tells whether it holds conversations."""
+    extras = ["hf", *registry.names_used(config)]
+    extras += ["wandb"] if config.run.enable_wandb else []
+    extras += ["ray"] if config.data.prepare_engine == "ray" else []
+    return ",".join(extras)
+
+
 def _secrets(config: Config) -> list[str]:
     """The variables set here that this run can use."""
     names = ["DURAX_ALERTS", "HF_TOKEN", *re.findall(r"\$\{?(\w+)", config.registry_uri)]
@@ -130,6 +139,7 @@ def _secrets(config: Config) -> list[str]:
         names += ["AWS_DEFAULT_REGION", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"]
     if config.run.enable_wandb:
         names += ["WANDB_API_KEY", "WANDB_BASE_URL", "WANDB_ENTITY", "WANDB_PROJECT"]
-    if registry := config.model_registry.registry:
-        names += [name for name in os.environ if name.startswith(f"{registry.upper()}_")]
+    for used in registry.names_used(config):
+        prefixes = ("MLFLOW_", "DATABRICKS_") if used == "mlflow" else ("CLEARML_",)
+        names += [name for name in os.environ if name.startswith(prefixes)]
     return sorted({name for name in names if os.environ.get(name)})

@@ -20,6 +20,16 @@ def open_registry(name: str, config: Config) -> Registry:
     return _REGISTRIES[name](uri, config)
 
 
+def names_used(config: Config) -> list[str]:
+    """The registries that a run uploads to, or reads weights from."""
+    weights = config.load_parameters_path, config.load_full_state_path, config.teacher_path
+    return [
+        name
+        for name, kind in _REGISTRIES.items()
+        if name == config.registry or any(path.startswith(kind.scheme) for path in weights)
+    ]
+
+
 def is_address(location: str) -> bool:
     return location.startswith(tuple(registry.scheme for registry in _REGISTRIES.values()))
 
