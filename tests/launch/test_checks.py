@@ -1,5 +1,6 @@
 """A launch refuses what `train` would, before the job waits in a queue."""
 
+import importlib.util
 import shutil
 import subprocess
 import sys
@@ -47,6 +48,7 @@ def trained(tmp_path_factory):
         ({"ici_fsdp_parallelism": 3}, "the run's 8 devices"),
         ({"train_files": "ftp://lab/web"}, "ftp://lab/web is neither a local path nor"),
         ({"load_parameters_path": "az://lab/weights"}, "az://lab/weights is neither"),
+        ({"attention": "splash"}, "can't run this kernel"),
         ({"train_files": "a,0.5;b"}, "give every source a weight"),
     ],
 )
@@ -57,6 +59,31 @@ def test_every_launcher_refuses_it(launcher, settings, message, refusal):
 def test_a_rented_machine_without_an_image_has_no_local_data(refusal):
     settings = {"launch_image": "", "launch_check_storage": True, "train_files": "web"}
     assert "the job gets no local files" in refusal("skypilot", **settings)
+
+
+def test_a_tpu_runs_no_kernel_of_a_gpu(refusal):
+    tpus = {"launch_accelerator": "v5e-16", "launch_num_nodes": 1}
+    assert "can't run this kernel" in refusal("jobset", **tpus, attention="triton")
+    refusal("jobset", code=0, **tpus, attention="splash")
+
+
+@pytest.mark.parametrize("launcher", ["slurm", "skypilot"])
+def test_mlflow_beside_a_bucket_needs_a_server(launcher, refusal, monkeypatch):
+    if not importlib.util.find_spec("mlflow"):  # importing it takes seconds
+        pytest.skip("needs mlflow")
+    monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
+    settings = {key: CLUSTER[key] for key in ("base_output_directory", "launch_check_storage")}
+    assert "embedded registry needs a disk" in refusal(launcher, **settings, registry="mlflow")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "http://127.0.0.1:9")
+    refusal(launcher, code=0, **settings, registry="mlflow")
+
+
+def test_slurm_runs_this_python_so_a_missing_module_is_refused(refusal, tmp_path, monkeypatch):
+    (tmp_path / "mine.py").write_text("raise SystemExit('a launch imports no plug-in')")
+    refusal("slurm", code=0, callbacks=["mine:Hook"], optimizer_factory="optax:adam")
+    assert "there is no module `mien`" in refusal("slurm", callbacks=["mien.hooks:Hook"])
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    assert "needs the wandb extra" in refusal("slurm", enable_wandb=True)
 
 
 def test_cpu_nodes_divide_a_batch_too(refusal, monkeypatch):

@@ -131,6 +131,14 @@ def test_secrets_go_by_name_and_only_to_a_run_that_uses_them(tmp_path, monkeypat
     assert "AWS_SECRET_ACCESS_KEY" not in task_for()["secrets"]
 
 
+def test_s3_without_keys_to_send_gets_a_warning(monkeypatch, caplog):
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID", raising=False)
+    task_for(train_files="s3://lab/web", launch_cluster="aws/us-east-1")
+    assert not caplog.text
+    task_for(train_files="s3://lab/web", launch_cluster="lambda")
+    assert "set AWS_ACCESS_KEY_ID" in caplog.text
+
+
 # `sky jobs launch` with our arguments, as far as the task that it would send to its server.
 PARSE = """
 import json, socket, sys

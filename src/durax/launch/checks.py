@@ -64,6 +64,7 @@ def check_launch(
     alerts.check_addresses()
     resolved = check_inputs(config, shares_disks)
     check_division(resolved)
+    _check_attention(resolved)
     if ignored := [key for key in unused if getattr(config, key)]:
         logger.warning("These keys have no effect with this launcher: %s", ", ".join(ignored))
     return resolved
@@ -85,6 +86,14 @@ def trainable_sizes(config: Config, fewest: int) -> list[int]:
             if _mesh_on(config, nodes)["diloco"] == replicas:
                 sizes.append(nodes)
     return sizes
+
+
+def _check_attention(config: Config) -> None:
+    accelerator, kernel = config.launch.launch_accelerator, config.execution.attention
+    is_used = accelerator and config.run.hardware != "cpu" and not config.plugins.model_factory
+    if is_used and kernel in (("cudnn", "triton") if is_tpu_name(accelerator) else ("splash",)):
+        problem = "these machines can't run this kernel. Use attention=autoselected"
+        raise config.error(problem, "attention", "launch_accelerator")
 
 
 def _mesh_on(config: Config, machines: int) -> dict[str, int]:

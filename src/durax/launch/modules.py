@@ -8,6 +8,8 @@ import logging
 import os
 import tarfile
 from collections.abc import Iterator
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
 from pathlib import Path
 
 from durax.config import Config
@@ -39,7 +41,7 @@ def unpacking_commands(config: Config) -> list[str]:
 def plugin_files(config: Config) -> dict[str, Path]:
     """The source of each plug-in, and of all that it imports from the same folders."""
     folders = [*filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)), os.getcwd()]
-    waiting = [name.partition(":")[0] for name in _plugins(config)]
+    waiting = [name.partition(":")[0] for _, name in _plugins(config)]
     files: dict[str, Path] = {}
     while waiting and len(files) <= _MOST_FILES:
         for name, path in _sources(waiting.pop(0), folders):
@@ -49,9 +51,18 @@ def plugin_files(config: Config) -> dict[str, Path]:
     return files
 
 
-def _plugins(config: Config) -> Iterator[str]:
-    for value in (*dict(config.plugins).values(), config.callbacks):
-        yield from filter(None, [value] if isinstance(value, str) else value)
+def check_plugins_exist(config: Config) -> None:
+    """For a job that runs in this Python and this folder. None is imported here."""
+    for key, name in _plugins(config):
+        top = name.partition(":")[0].partition(".")[0]
+        if not (top and (PathFinder.find_spec(top, [os.getcwd()]) or find_spec(top))):
+            raise config.error(f"there is no module `{top}`. Write package.module:name", key)
+
+
+def _plugins(config: Config) -> Iterator[tuple[str, str]]:
+    """Each one's key and name."""
+    for key, value in (dict(config.plugins) | {"callbacks": config.callbacks}).items():
+        yield from ((key, name) for name in ([value] if isinstance(value, str) else value) if name)
 
 
 def _sources(module: str, folders: list[str]) -> Iterator[tuple[str, Path]]:

@@ -1,5 +1,6 @@
 """Submitting a managed SkyPilot job, which rents the machines and replaces those that it loses."""
 
+import logging
 import os
 import re
 from typing import Any
@@ -21,6 +22,8 @@ from durax.launch.job import (
 )
 from durax.launch.machines import TpuSlice, is_tpu_name, machine_named, machines_to_launch
 from durax.launch.modules import unpacking_commands
+
+logger = logging.getLogger(__name__)
 
 # SkyPilot's names for GPUs, where they aren't ours.
 _GPU_NAMES = {
@@ -66,6 +69,7 @@ def prepare(config: Config) -> Submission:
     check_shared_storage(config)
     resolved = check_launch(config, required=["launch_accelerator"], unused=GKE_KEYS + SLURM_KEYS)
     name, secrets = job_name(config.run.run_name), _secrets(resolved)
+    _check_secrets(resolved, secrets)
     task: dict[str, Any] = {
         "name": name,
         "num_nodes": launch.launch_num_nodes,
@@ -128,6 +132,21 @@ def _extras(config: Config) -> str:
     extras += ["wandb"] if config.run.enable_wandb else []
     extras += ["ray"] if config.data.prepare_engine == "ray" else []
     return ",".join(extras)
+
+
+def _check_secrets(config: Config, secrets: list[str]) -> None:
+    """The job has no other variables of the user's."""
+    has_server = config.registry_uri or "MLFLOW_TRACKING_URI" in secrets
+    if "mlflow" in registry.names_used(config) and not has_server:
+        problem = "the embedded registry needs a disk. Give an MLflow server's address"
+        raise config.error(problem, "registry_uri", "base_output_directory")
+    # On AWS, the machines have a role of their own.
+    has_keys = "AWS_ACCESS_KEY_ID" in secrets or config.launch.launch_cluster.startswith("aws")
+    if "s3://" in str(config.values()) and not has_keys:
+        logger.warning(
+            "AWS_PROFILE and its endpoint aren't sent. Unless the machines have their own access "
+            "to s3://, set AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and any AWS_ENDPOINT_URL"
+        )
 
 
 def _secrets(config: Config) -> list[str]:

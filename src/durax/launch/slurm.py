@@ -9,8 +9,10 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
+from durax import extras, storage
 from durax.config import Config
 from durax.config.config import absolute
+from durax.convert.registry import open_registry
 from durax.launch.checks import GKE_KEYS, check_launch, trainable_sizes
 from durax.launch.inputs import input_locations
 from durax.launch.job import (
@@ -23,6 +25,7 @@ from durax.launch.job import (
     train_command,
 )
 from durax.launch.machines import is_tpu_name, machines_to_launch
+from durax.launch.modules import check_plugins_exist
 
 _UNUSED_KEYS = (*GKE_KEYS, "launch_queue", "launch_spot")
 
@@ -61,6 +64,8 @@ def prepare(config: Config) -> Submission:
     if launch.launch_min_nodes > nodes:
         raise config.error("it is more than the job has", "launch_min_nodes", "launch_num_nodes")
     resolved = check_launch(config, required=[], unused=_UNUSED_KEYS, shares_disks=True)
+    if not launch.launch_image:
+        _check_this_python(resolved)
     sizes = trainable_sizes(resolved, launch.launch_min_nodes or nodes)
     outlives_nodes = bool(launch.launch_max_restarts and (launch.launch_spare_nodes or sizes[1:]))
     name = job_name(config.run.run_name)
@@ -106,6 +111,17 @@ def prepare(config: Config) -> Submission:
     selection = shlex.join(flags({"clusters": launch.launch_cluster, "name": name}))
     next_steps = f"Its log is {name}-JOB.log. Stop it with: scancel {selection}"
     return Submission(["sbatch"], script, next_steps)
+
+
+def _check_this_python(config: Config) -> None:
+    """The job gets it, and these variables, so what is missing here is missing there."""
+    if config.run.enable_wandb:
+        extras.require("wandb", "wandb", "enable_wandb")
+    if config.model_registry.registry:
+        open_registry(config.model_registry.registry, config)
+    storage.local_path(config.run_dir)  # a bucket needs its extra
+    if config.launch.launch_check_storage:
+        check_plugins_exist(config)
 
 
 def _in_container(config: Config, mounts: list[str], has_gpus: bool) -> tuple[list[str], list[str]]:
