@@ -99,6 +99,29 @@ def test_an_attempt_that_will_restart_has_failed_only_if_none_follows(tmp_path, 
     assert read_status(str(tmp_path)).state == "failed"
 
 
+def test_a_run_that_paused_to_grow_and_never_came_back_is_dead(tmp_path, monkeypatch):
+    events = EventLog(str(tmp_path), "demo", tiny_config(tmp_path).logging, 0)
+    events.will_restart = True
+    events.emit_end(0, "stop_requested")
+    events.close()
+    assert read_status(str(tmp_path)).state == "training"
+    monkeypatch.setattr(status, "SECONDS_UNTIL_DEAD", 0)
+    assert read_status(str(tmp_path)).state == "dead"
+
+
+@pytest.mark.parametrize(
+    ("reason", "state", "code"), [("completed", "finished", 2), ("error", "failed", 1)]
+)
+def test_a_folder_that_cannot_be_read_hides_no_other_run(
+    reason, state, code, tmp_path, capsys, caplog
+):
+    end = {"event_type": "run_end", "step": 0, "time": time.time(), "reason": reason}
+    (tmp_path / "events.jsonl").write_text(json.dumps(end) + "\n")
+    assert run_command(["status", str(tmp_path / "queued"), str(tmp_path)]) == code
+    assert capsys.readouterr().out.startswith(state)
+    assert "queued is not a folder" in caplog.text
+
+
 def test_the_end_of_a_long_and_torn_log_gives_the_step_and_the_time_left(tmp_path):
     now = time.time()
     start = {"event_type": "run_start", "step": 0, "time": now - 9, "total_steps": 4000}

@@ -48,6 +48,8 @@ def read_status(run_dir: str) -> RunStatus:
     is_alive = time.time() - last_seen < SECONDS_UNTIL_DEAD
     if not ending or (ending.get("will_restart") and is_alive):
         state = "training" if is_alive else "dead"
+    elif ending.get("will_restart") and ending.get("reason") != "error":
+        state = "dead"  # it paused for more nodes, and nobody asked it to stop
     else:
         state = _STATE_AFTER.get(str(ending.get("reason")), "stopped")
 
