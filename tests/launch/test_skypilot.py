@@ -78,9 +78,9 @@ def test_the_job_gets_the_libraries_and_keys_of_its_trackers_and_registries(monk
     assert plain["setup"].endswith(" EXTRAS=hf\n") and not plain["secrets"]
     task = task_for(enable_wandb=True, registry="mlflow", load_parameters_path="clearml://1")
     assert task["setup"].endswith(" EXTRAS=hf,mlflow,clearml,wandb\n")
-    assert {"MLFLOW_TRACKING_URI", "DATABRICKS_TOKEN", "CLEARML_API_SECRET_KEY"} <= {
-        *task["secrets"]
-    }
+    assert {"MLFLOW_TRACKING_URI", "CLEARML_API_SECRET_KEY"} <= task["secrets"].keys()
+    assert "DATABRICKS_TOKEN" not in task["secrets"]
+    assert "DATABRICKS_TOKEN" in task_for(registry="mlflow", registry_uri="databricks")["secrets"]
 
 
 def test_each_node_gets_its_rank_and_the_exact_settings(run_on_node):

@@ -158,7 +158,9 @@ def _secrets(config: Config) -> list[str]:
         names += ["AWS_DEFAULT_REGION", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"]
     if config.run.enable_wandb:
         names += ["WANDB_API_KEY", "WANDB_BASE_URL", "WANDB_ENTITY", "WANDB_PROJECT"]
-    for used in registry.names_used(config):
-        prefixes = ("MLFLOW_", "DATABRICKS_") if used == "mlflow" else ("CLEARML_",)
-        names += [name for name in os.environ if name.startswith(prefixes)]
+    prefixes = [f"{name.upper()}_" for name in registry.names_used(config)]
+    server = config.registry_uri or os.environ.get("MLFLOW_TRACKING_URI", "")
+    if "MLFLOW_" in prefixes and server.startswith("databricks"):
+        prefixes.append("DATABRICKS_")
+    names += [name for name in os.environ if name.startswith(tuple(prefixes))]
     return sorted({name for name in names if os.environ.get(name)})
