@@ -15,6 +15,7 @@ from durax.cli.main import run_command
 from durax.config import load_config_from_arguments, sizing
 from durax.config.counting import embedding_count, flops_per_token, parameter_count
 from durax.config.loading import preset_names
+from durax.convert.export import describe
 from durax.model import Model
 from durax.parallel.mesh import create_mesh
 from durax.train.resolve import resolve
@@ -79,6 +80,21 @@ def test_every_size_is_met_with_a_shape_that_divides(name):
             growth = model.emb_dim / family.model.emb_dim
             assert 0.5 < model.mlp_dim / family.model.mlp_dim / growth < 2
             assert 0.5 < model.num_layers / family.model.num_layers / growth ** (2 / 3) < 2
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "model_type"),
+    [
+        ("gemma3-4b", 1e9, "gemma3_text"),
+        ("gemma3-27b", 1e5, "gemma3_text"),
+        ("deepseek2-16b", 1e11, "deepseek_v2"),
+        ("gpt2", 3e7, "gpt2"),
+        ("gpt2", 3e8, "gpt2"),
+    ],
+)
+def test_a_sized_model_exports_as_its_family(name, size, model_type):
+    config = load_config(model_name=name, model_size=size, vocab_size=32768 if size > 1e7 else 512)
+    assert describe(config)["model_type"] == model_type
 
 
 def test_a_preset_at_its_own_size_is_itself():

@@ -27,6 +27,8 @@ _NARROWEST, _WIDEST_HEAD, _FEWEST_EXPERTS = 8, 128, 16
 _WIDTHS = range(_NARROWEST, 2**20)
 # base.yml's sizes for latent attention and DeltaNet are those of models this wide.
 _WIDTH_OF_DEFAULTS = 2048
+# transformers refuses these presets' families otherwise, and no other family computes the same.
+_HEADS_DIVIDE_WIDTH = ("deepseek2", "gemma2", "gemma3", "gpt2")
 # The MLPs may leave their share to meet the size. Twice their share is as bad as a miss of 7%.
 _STRETCHES, _COST_OF_STRETCH = [2 ** (step / 8) for step in range(-32, 33)], 0.1
 
@@ -116,13 +118,28 @@ class _Rule:
         else:
             model = self._with_head_widths(model, self._growth(model), "head_dim")
         if (scalar := family.query_pre_attn_scalar) and scalar != 1:  # 1 turns the division off
-            model = self._with(
-                model, query_pre_attn_scalar=scalar * model.head_dim / family.head_dim
-            )
+            whole = math.ceil(scalar * model.head_dim / family.head_dim)  # as transformers needs
+            model = self._with(model, query_pre_attn_scalar=whole)
         width = family.base_num_query_heads * family.value_head_dim * self._growth(model)
-        count = width / model.value_head_dim
-        model = self._with_heads(model, count, "base_num_query_heads", "base_num_kv_heads")
-        return self._with_global_heads(model)
+        return self._with_global_heads(self._with_query_heads(model, width / model.value_head_dim))
+
+    def _with_query_heads(self, model: ModelConfig, wanted: float) -> ModelConfig:
+        name, width = model.model_name, model.base_emb_dim
+        keys = "base_num_query_heads", "base_num_kv_heads"
+        nearest = self._with_heads(model, wanted, *keys)
+        if not name.startswith(_HEADS_DIVIDE_WIDTH):
+            return nearest
+        # GPT-2's config.json has no key for the width of a head, so its heads also fill the width.
+        fills = name == "gpt2" and not model.mup_base_emb_dim
+        unit = self.unit if fills else 1
+        if width % (nearest.base_num_query_heads * unit):
+            counts = (n for n in range(math.ceil(wanted / 2), int(2 * wanted) + 1) if not width % n)
+            by_distance = sorted(counts, key=lambda count: abs(math.log(count / wanted)))
+            others = (self._with_heads(model, count, *keys) for count in by_distance)
+            dividing = (each for each in others if not width % (each.base_num_query_heads * unit))
+            nearest = next(dividing, nearest)
+        head_width, rest = divmod(width, nearest.base_num_query_heads)
+        return self._with(nearest, head_dim=head_width) if fills and not rest else nearest
 
     def _with_global_heads(self, model: ModelConfig) -> ModelConfig:
         """Where the family gives its global layers other heads, they follow the local ones."""
