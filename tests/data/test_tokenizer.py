@@ -249,6 +249,16 @@ def test_a_preset_does_not_read_text_as_bytes(tmp_path):
     assert load(tmp_path, path, model_name="gpt2").vocab_size == 50257
 
 
+def test_a_presets_rows_that_the_tokenizer_leaves_unused_get_a_warning(tmp_path, caplog):
+    path = write(tmp_path / "a.jsonl", DOCUMENTS)
+    settings = {"model_name": "gpt2", "tokenizer_path": "bytes"}
+    for vocab_size in (-1, 50257):
+        load(tmp_path, path, **settings, vocab_size=vocab_size)
+    assert "rows for tokens" not in caplog.text
+    load(tmp_path, path, **settings)
+    assert "gpt2 preset has 50257 rows for tokens, and the tokenizer 258" in caplog.text
+
+
 def test_text_that_gives_an_id_beyond_vocab_size_is_refused(tmp_path):
     with pytest.raises(InputError, match=r"vocab_size=256.*the id 257"):
         load(tmp_path, write(tmp_path / "a.jsonl", DOCUMENTS), vocab_size=256)

@@ -13,6 +13,7 @@ from durax.errors import InputError
 logger = logging.getLogger(__name__)
 
 _NO_IDS = "no ids were found, only text. Name their column with"
+_LEAST_SHARE_OF_ROWS = 0.9  # published models pad their tables by a few percent at most
 
 
 def refuse_unusable(config: Config, split: Split, corpora: list[Corpus]) -> None:
@@ -103,6 +104,10 @@ def vocabulary_size(
             "vocab_size",
             "tokenizer_path",
         )
+    # Rows that no token has would still be trained, and count towards model_size.
+    if config.origins["vocab_size"].is_preset and size < _LEAST_SHARE_OF_ROWS * limit:
+        message = "%s has %d rows for tokens, and the tokenizer %d. vocab_size=-1 drops the rest."
+        logger.warning(message, f"The {config.model_name} preset", limit, size)
     return size
 
 
