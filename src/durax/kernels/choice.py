@@ -30,7 +30,7 @@ from durax.config.config import absolute
 from durax.errors import DuraxError
 from durax.kernels import tiles, timing
 from durax.kernels.attention import attention
-from durax.kernels.jobs import AttentionJob, Job, KernelTrial, random_arrays
+from durax.kernels.jobs import AttentionJob, ExpertsJob, Job, KernelTrial, random_arrays
 from durax.parallel import hosts
 from durax.parallel.accelerators import memory_bytes
 
@@ -86,6 +86,13 @@ class Chooser:
                 raise self.config.error(f"{named} {fault}. Use attention=autoselected", "attention")
         if kernel.startswith("cudnn") and not is_attached_accelerator(self._device):
             logger.info("cuDNN compiles only on a GPU, so Triton's kernel stands in for it")
+            return "triton"
+        return kernel
+
+    def experts(self, job: ExpertsJob, earlier: str | None = None) -> str:
+        kernel = self.fastest(job, earlier)
+        if kernel.startswith("mosaic") and not is_attached_accelerator(self._device):
+            logger.info("Mosaic's kernel asks the GPU for its size, so Triton's stands in for it")
             return "triton"
         return kernel
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 
 from durax.kernels import platforms, tiles
 from durax.kernels.matmul import TYPES, quantize, sum_type
+from durax.kernels.rows import only_grouped
 
 _OVER_EACH_GROUPS_ROWS = jax.lax.RaggedDotDimensionNumbers((((0,), (0,)), ((), ())), [0], [])
 
@@ -41,9 +43,9 @@ def _load(kernel: str) -> GroupedKernel:
     elif name == "tiled":
         product, gradients = _tiled_product, _tiled_gradients
     else:
-        from durax.kernels import triton_grouped  # only now, because Pallas is slow to load
-
-        product, gradients = triton_grouped.product, triton_grouped.matrix_gradients
+        # Only now, because Pallas is slow to load.
+        module = importlib.import_module(f"durax.kernels.{name}_grouped")
+        product, gradients = module.product, module.matrix_gradients
     return GroupedKernel(functools.partial(product, tile), functools.partial(gradients, tile))
 
 
@@ -89,11 +91,11 @@ def _ragged_product(
     matrices = matrices.mT if transposed else matrices
     with _ragged_tiles(tile, len(rows), rows.shape[1], matrices.shape[2]):
         products = jax.lax.ragged_dot(rows, matrices, sizes, preferred_element_type=dtype)
-    return _only_grouped(products, sizes)
+    return only_grouped(products, sizes)
 
 
 def _ragged_gradients(tile: int, rows: jax.Array, d_out: jax.Array, sizes: jax.Array) -> jax.Array:
-    rows, d_out = _only_grouped(rows, sizes), _only_grouped(d_out, sizes)
+    rows, d_out = only_grouped(rows, sizes), only_grouped(d_out, sizes)
     with _ragged_tiles(tile, len(rows), rows.shape[1], d_out.shape[1]):
         return jax.lax.ragged_dot_general(rows, d_out, sizes, _OVER_EACH_GROUPS_ROWS)
 
@@ -104,10 +106,6 @@ def _ragged_tiles(tile: int, rows: int, inputs: int, outputs: int) -> Any:
         return contextlib.nullcontext()
     sizes = math.gcd(rows, 512), min(inputs, tile), min(outputs, tile)
     return set_xla_metadata(ragged_dot_tiling=",".join(map(str, sizes)))
-
-
-def _only_grouped(rows: jax.Array, sizes: jax.Array) -> jax.Array:
-    return jnp.where(jnp.arange(len(rows))[:, None] < sizes.sum(), rows, 0)
 
 
 def _tiled_product(

@@ -175,18 +175,29 @@ class ExpertsJob:
         return cls(name, asked.matmul_precision, model.emb_dim, outputs, asked.quantization, size)
 
     def candidates(self, platform: str) -> tuple[str, ...]:
-        return *{"tpu": ("ragged",), "gpu": ("triton",)}.get(platform, ()), "tiled"
+        return *{"tpu": ("ragged",), "gpu": ("mosaic", "triton")}.get(platform, ()), "tiled"
 
     def with_each_tile(self, kernel: str, device: Any) -> list[str]:
         return tiles.of_experts(kernel)
 
     def obstacle(self, kernel: str, device: Any) -> str | None:
+        if kernel == "mosaic":
+            return self._mosaic_obstacle(gpu_generation(device))
         if kernel != "triton" or device.platform == "cpu":
             return None
         if gpu_generation(device) < _AMPERE:
             return "needs an NVIDIA GPU, Ampere or later"
         if self.quantization == "fp8" and gpu_generation(device) < _ADA:
             return "has fp8 only on Ada and later"
+        return None
+
+    def _mosaic_obstacle(self, generation: tuple[int, ...]) -> str | None:
+        if generation != _HOPPER:  # later GPUs lack its instructions
+            return "needs Hopper"
+        if self.quantization or self.dtype == "float32":
+            return "has only 16-bit products"
+        if self.inputs % 64 or self.outputs % 128:
+            return "needs widths that are multiples of 64"
         return None
 
     def trial(self, kernel: str) -> KernelTrial:

@@ -18,6 +18,11 @@ _exact_product = functools.partial(
 )
 
 
+def only_grouped(rows: jax.Array, sizes: jax.Array) -> jax.Array:
+    """With zeros after the last group."""
+    return jnp.where(jnp.arange(len(rows))[:, None] < sizes.sum(), rows, 0)
+
+
 def take_rows(table: jax.Array, ids: jax.Array) -> jax.Array:
     """`table[ids]`, with zeros for an id that is negative or too large."""
     return _take(table, ids, len(table)) if platforms.scatters_in_any_order() else _get(table, ids)

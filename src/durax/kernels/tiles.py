@@ -35,6 +35,7 @@ def of_experts(kernel: str) -> list[str]:
     """The likeliest first. A tile is a number of columns, but for `tiled` one of rows."""
     return {
         "ragged": ["ragged:1024", "ragged:512", "ragged"],
+        "mosaic": ["mosaic", "mosaic:64"],
         "triton": ["triton", "triton:256", "triton:64"],
         "tiled": ["tiled", "tiled:512"],
     }[kernel]

@@ -90,7 +90,7 @@ class Execution:
             global_attention = chooser.attention(global_job, earlier.get("global_attention"))
         if config.model.num_experts > 1:
             experts_job = ExpertsJob.of(config, mesh.shape, dtype)
-            grouped = chooser.fastest(experts_job, earlier.get("grouped_matmul"))
+            grouped = chooser.experts(experts_job, earlier.get("grouped_matmul"))
         if asked.quantization and not accelerators.has_products_in(asked.quantization, device):
             message = "quantization=%s is emulated on this device (%s), which is slower than none"
             logger.warning(message, asked.quantization, device.device_kind)
