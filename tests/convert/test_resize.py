@@ -9,8 +9,11 @@ import tokenizers
 
 from durax.config import load_config
 from durax.convert.depth import layer_sources
+from durax.convert.export import describe
+from durax.convert.hf.family import WINDOW_TYPES
 from durax.data.batch import Batch
 from durax.model.params import by_name
+from durax.train.resolve import resolve
 from tests.convert.hf.reference import (
     CASES,
     LENGTH,
@@ -112,6 +115,21 @@ def test_named_layers_export_as_the_original_without_the_others(tmp_path, resize
     assert_same_logits(
         their_logits(load_in_transformers(tmp_path / "export")), their_logits(theirs)
     )
+
+
+@pytest.mark.long
+def test_gemma_4_still_ends_with_a_global_layer_or_a_warning(tmp_path, resize, caplog):
+    def as_exported(setting, out):
+        config = load_config(load_parameters_path=resize(tmp_path / "source", setting, out=out))
+        return describe(resolve(config))
+
+    save_tiny("gemma4", tmp_path / "source")
+    for pattern in ("LGG", "LGLGG"):
+        exported = as_exported(f"base_num_decoder_layers={len(pattern)}", pattern)
+        assert exported["layer_types"] == [WINDOW_TYPES[letter] for letter in pattern]
+    assert "won't be able to serve" not in caplog.text
+    resize(tmp_path / "source", "keep_layers=[0,1,2]")
+    assert "won't be able to serve this model: sliding_window_pattern" in caplog.text
 
 
 @pytest.fixture(scope="module")

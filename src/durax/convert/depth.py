@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from durax.config import Config, ModelConfig
+from durax.convert.architecture import repeated
 from durax.convert.hf.family import shortest_period
 from durax.model.layer_kinds import LayerKind, layer_kinds
 
@@ -49,7 +50,7 @@ def _kinds(model: ModelConfig, old: ModelConfig) -> list[LayerKind]:
 def _places(few: Sequence[LayerKind], many: Sequence[LayerKind], wanted: np.ndarray) -> list[int]:
     """For each of the few, in order, a layer of its kind among the many, near where it is wanted.
 
-    The few follow the same pattern as the many, so their own numbers would always do.
+    The few follow the same pattern as the many, or end as they do, so there is always room.
     """
     # Backwards: how late each may come, and still leave room for those after it.
     limits = [len(many)]
@@ -60,6 +61,18 @@ def _places(few: Sequence[LayerKind], many: Sequence[LayerKind], wanted: np.ndar
         open_places = [place for place in range(places[-1] + 1, limit + 1) if many[place] == kind]
         places.append(open_places[np.abs(np.array(open_places) - aim).argmin()])
     return places[1:]
+
+
+def settings_for_depth(old: ModelConfig, new: ModelConfig) -> dict[str, Any]:
+    """A Gemma 4, known by its layers' scalars, still ends with a global layer.
+
+    transformers makes the last one global, so no other pattern could be exported.
+    """
+    ends_globally = not old.window(old.num_layers - 1)
+    if not (old.use_layer_scalar and ends_globally and new.window(new.num_layers - 1)):
+        return {}
+    pattern = repeated(old.sliding_window_pattern, new.num_layers - 1) + "G"
+    return {"sliding_window_pattern": shortest_period(pattern)}
 
 
 def settings_for_kept_layers(old: ModelConfig, config: Config) -> dict[str, Any]:

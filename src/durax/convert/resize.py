@@ -18,7 +18,8 @@ from durax.config.files import default_settings
 from durax.config.settings import Origin, SetBy, Setting
 from durax.config.stored import storable
 from durax.convert.architecture import EXPERT_KEYS, RESIZED_KEYS, obstacle_to_resizing
-from durax.convert.depth import layer_sources, settings_for_kept_layers
+from durax.convert.depth import layer_sources, settings_for_depth, settings_for_kept_layers
+from durax.convert.export import warn_if_not_exportable
 from durax.convert.kept_tokenizer import keep_tokenizer
 from durax.convert.maxtext import depth_and_experts, find_store
 from durax.convert.selection import MODEL_PLUGINS, matching_tokenizer, template_in, unsharded
@@ -45,6 +46,7 @@ def resize(config: Config, out: str) -> None:
     old, weights = _open(config)
     new = _new_config(old, config)
     arrays = _Arrays(old, new, weights)
+    warn_if_not_exportable(new)
     # The stored config of weights without a tokenizer has to say that its ids aren't bytes.
     has_tokenizer = not new.is_default("tokenizer_path")
     progress = {"resized": weights.source, "data": {"token_files": not has_tokenizer}}
@@ -90,6 +92,8 @@ def _new_config(old: Config, asked: Config) -> Config:
     implied: dict[str, Any] = {}
     if new.checkpoint.keep_layers:
         implied |= settings_for_kept_layers(old.model, new)
+    else:
+        implied |= settings_for_depth(old.model, new.model)
     if old.model.num_experts == 1 < new.model.num_experts:
         implied |= dict.fromkeys(_BALANCING_KEYS, "auto")  # a dense model's are 0
     if "tokenizer_path" in given and not old.is_default("tokenizer_path"):
