@@ -11,11 +11,12 @@ import pytest
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from durax.config import load_config
-from durax.kernels.attention import attention, key_copies
+from durax.kernels.attention import attention, largest_scores, takes_stripes
 from durax.kernels.cudnn_attention import _round
-from durax.kernels.xla_attention import dot_product_attention
+from durax.kernels.xla_attention import at_queries, dot_product_attention
 from durax.parallel import jax_internals
 from durax.parallel.accelerators import gpu_generation
+from durax.parallel.context import Share, attend_to_whole_rows, key_copies
 from durax.parallel.mesh import create_mesh
 
 
@@ -40,7 +41,8 @@ def output_and_gradients(
     options = {"segment_ids": segment_ids, "kernel": kernel, "window": window, "soft_cap": soft_cap}
     attend = functools.partial(attention, **options)
     output, backward = jax.vjp(lambda s, *x: attend(*x, sinks=s), sinks, query, key, value)
-    return output * (segment_ids != 0)[:, None, :, None], *jax.tree.leaves(backward(d_output))
+    is_token = at_queries(segment_ids, key.shape[2] // query.shape[2]) != 0
+    return output * is_token[:, None, :, None], *jax.tree.leaves(backward(d_output))
 
 
 traced = jax.jit(output_and_gradients, static_argnums=(0, 1, 2))
@@ -180,8 +182,9 @@ def test_cudnns_lists_are_those_that_jax_would_make():
 )
 @pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")
 def test_kernels_lower_for_their_hardware_in_linear_memory(kernel, device, platform, call, calls):
-    def largest_array(length):
-        inputs = [jax.ShapeDtypeStruct((1, n, length, 128), jnp.bfloat16) for n in (4, 2, 2, 4)]
+    def largest_array(length, stripes=1):
+        sizes = (4, length // stripes), (2, length), (2, length), (4, length // stripes)
+        inputs = [jax.ShapeDtypeStruct((1, *size, 128), jnp.bfloat16) for size in sizes]
         segment_ids = jax.ShapeDtypeStruct((1, length), jnp.int32)
         mesh = AbstractMesh((1,), ("data",), (AxisType.Auto,), abstract_device=device)
         with jax.sharding.use_abstract_mesh(mesh):
@@ -194,6 +197,8 @@ def test_kernels_lower_for_their_hardware_in_linear_memory(kernel, device, platf
     # cuDNN's list of documents stops growing with the length only past 8,192.
     length = 16384 if kernel.startswith("cudnn") else 1024
     assert largest_array(4 * length) == 4 * largest_array(length)
+    if takes_stripes(kernel):
+        assert largest_array(4 * length, stripes=4) == 2 * 4 * length * 128  # the keys
 
 
 def test_v6es_splash_lowers_with_one_backward_kernel():
@@ -214,6 +219,7 @@ def test_v6es_splash_lowers_with_one_backward_kernel():
         ("blockwise", 8, 2, {"ici_context_parallelism": 4}),  # keys are copied
         ("blockwise", 9, 3, {"ici_context_parallelism": 4}),  # heads are padded
         ("triton", 2, 2, {"ici_context_parallelism": 8}),  # more devices than heads
+        ("blockwise", 3, 1, {"ici_context_parallelism": 8}),  # padded, copied and in stripes
         ("splash", 8, 4, {"ici_context_parallelism": 2, "ici_tensor_parallelism": 2}),
     ],
 )
@@ -229,3 +235,76 @@ def test_a_split_length_matches_the_reference(kernel, heads, kv_heads, mesh_keys
 )
 def test_keys_are_copied_only_to_spread_the_work(heads, kv_heads, devices, copies):
     assert key_copies(heads, kv_heads, devices) == copies
+
+
+def striped(inputs, stripes):
+    query, key, value, d_output, segment_ids = inputs
+    own = np.s_[:, :, stripes - 1 :: stripes]
+    return query[own], key, value, d_output[own], segment_ids
+
+
+@pytest.mark.parametrize("kernel", ["blockwise:128", "splash:128", "triton"])
+@pytest.mark.parametrize("window", [70, pytest.param(0, marks=pytest.mark.long)])
+def test_a_stripe_of_the_queries_matches_the_reference(kernel, window):
+    if jax.default_backend() != "cpu":
+        pytest.skip("only a CPU interprets")
+    inputs = striped(random_inputs(2, 2, 1, 3 * 150, 16, 3, value_dim=8), 3)
+    assert_matches_reference(kernel, inputs, window, soft_cap=2.0, sinks=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("window", [0, 200])
+def test_triton_takes_a_stripe_on_a_gpu(window):
+    inputs = striped(random_inputs(2, 4, 2, 4000, 128, dtype=jnp.bfloat16), 4)
+    assert_matches_reference("triton", inputs, window, tolerance=2e-2)
+
+
+def context_mesh(devices=8):
+    return create_mesh(load_config(ici_context_parallelism=devices), jax.devices("cpu")[:devices])
+
+
+def test_devices_that_share_a_head_have_the_same_causal_work():
+    def whose(query, *others):
+        assert query.shape[1:3] == (1, 1024 // 4)
+        return jnp.full_like(query, jax.lax.axis_index("context"))
+
+    piece, x = jax.P(None, None, "context"), jnp.zeros((1, 2, 1024, 1))
+    attend = functools.partial(attend_to_whole_rows, whose, ("context",), True)
+    specs = {"in_specs": (piece, piece, piece, jax.P(), None), "out_specs": piece}
+    attend = jax.jit(jax.shard_map(attend, mesh=context_mesh(), check_vma=False, **specs))
+    devices = np.int32(attend(x, x, x, jnp.ones((1, 1024), int), None)).ravel()
+    keys_seen = np.bincount(devices, np.tile(1 + np.arange(1024), 2), minlength=8)
+    assert keys_seen.max() < 1.01 * keys_seen.min()
+
+
+def test_the_compiled_work_of_a_device_falls_on_past_the_number_of_heads():
+    def flops(devices):
+        arrays = [jax.ShapeDtypeStruct((1, n, 1024, 64), jnp.float32) for n in (2, 1, 1, 2)]
+        with jax.set_mesh(context_mesh(devices)):
+            lowered = traced.lower("dot_product", 0, 0.0, *arrays, np.ones((1, 1024), np.int32))
+        return lowered.compile().cost_analysis()["flops"]
+
+    assert flops(2) / flops(8) == pytest.approx(4, rel=0.05)
+
+
+def test_the_largest_scores_are_the_same_in_stripes():
+    query, key, _, _, segment_ids = random_inputs(2, 2, 1, 64, 8)
+    measure = functools.partial(jax.jit(largest_scores, static_argnums=3), query, key, segment_ids)
+    with jax.set_mesh(context_mesh()):
+        found = measure(20)
+    np.testing.assert_allclose(found, measure(20), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "devices", "piece", "share"),
+    [
+        (32, 8, 32, 1024, (1, 1, 1)),
+        (32, 8, 256, 1024, (1, 1, 8)),
+        (28, 4, 32, 1024, (1, 1, 1)),  # an eighth of the devices rest
+        (40, 8, 64, 1024, (3, 1, 4)),
+        (4, 4, 12, 9, (1, 1, 3)),
+        (2, 1, 16, 6, (1, 1, 2)),  # no more stripes divide a device's piece
+    ],
+)
+def test_stripes_begin_where_devices_would_rest(heads, kv_heads, devices, piece, share):
+    assert Share.of(heads, kv_heads, devices, piece) == share

@@ -1,5 +1,6 @@
 """Which kernel a run gets, and what happens when one is wrong."""
 
+import functools
 import json
 import logging
 import os
@@ -103,6 +104,18 @@ def test_the_choice_is_logged_with_its_reason(device, settings, line, caplog):
 def test_a_kernel_that_cannot_run_is_refused(device, kernel, reason):
     with pytest.raises(ConfigError, match=f"attention={kernel} .*{reason}.*attention=autoselected"):
         Execution.choose(load_config(attention=kernel), absent(device))
+
+
+def test_cudnn_gives_way_where_devices_share_a_head(caplog):
+    settings = {"base_num_query_heads": 4, "base_num_kv_heads": 2}
+    with caplog.at_level(logging.INFO, "durax"):
+        for devices in (4, 8):
+            Execution.choose(load_config(**settings), absent(H100, context=devices))
+    whole, shared = (line for line in caplog.messages if line.startswith("Attention"))
+    assert whole == "Attention: cudnn_packed"
+    assert shared.startswith("Attention: triton (cudnn_packed can't share a head")
+    with pytest.raises(ConfigError, match=r"can't share a head.*attention=autoselected"):
+        Execution.choose(load_config(attention="cudnn", **settings), absent(H100, context=8))
 
 
 def test_a_gpu_is_deterministic_unless_the_user_says_otherwise(monkeypatch):
@@ -322,6 +335,14 @@ def test_a_run_stops_when_no_kernel_is_right(monkeypatch, tmp_path):
     monkeypatch.setattr(AttentionJob, "candidates", lambda *_: ("triton",))
     with pytest.raises(DuraxError, match=r"no kernel works here.*durax doctor"):
         choose(tmp_path)
+
+
+def test_a_kernel_is_checked_and_timed_on_a_device_s_stripe(monkeypatch, tmp_path):
+    config = tiny_config(tmp_path, max_target_length=1024)
+    job = AttentionJob.of(config, absent(CPU, context=16).shape, "float32")
+    assert [shape[1:3] for shape in job.shapes(*job.size)] == [(1, 256), (1, 1024), (1, 1024)]
+    plant(functools.partial(right, query_start=0), monkeypatch.setattr)
+    assert "is wrong" in choice.find_fault(job, "triton", jax.devices()[0], {})
 
 
 def test_cudnn_is_passed_over_for_a_workspace_that_is_too_large(monkeypatch, tmp_path):

@@ -35,6 +35,14 @@ MODELS = {
         "load_balance_loss_weight": 0.02,
     },
 }
+# Fewer heads than devices to a row.
+MODELS["latent"] = {
+    "vocab_size": 64,
+    "attention_type": "mla",
+    "attention_sink": True,
+    "base_num_query_heads": 2,
+}
+MODELS["one_head"] = MODELS["varied"] | {"base_num_query_heads": 1, "base_num_kv_heads": 1}
 # After the dense layer, two stages take three layers in two rounds.
 MODELS["uneven"] = MODELS["experts"] | {"base_num_decoder_layers": 4, "first_num_dense_layers": 1}
 # Three periods of the pattern, and a layer left over.
@@ -78,6 +86,10 @@ def assert_trains_as_one_device(capfd, model, layout, **settings):
     assert "full rematerialization" not in capfd.readouterr().err
 
 
+def long(*case):
+    return pytest.param(*case, marks=pytest.mark.long)
+
+
 def slow(*case):
     return pytest.param(*case, marks=pytest.mark.slow)
 
@@ -93,6 +105,8 @@ def slow(*case):
         slow("dense", "dcn_data=2 fsdp=4 microbatches=2"),
         slow("varied", "dcn_data=2 context=2 tensor=2 microbatches=2"),
         slow("varied", "dcn_fsdp=2 fsdp=2 context=2"),
+        long("latent", "context=4 tensor=2"),
+        long("one_head", "dcn_data=2 context=4 microbatches=2"),
         slow("experts", "expert=8"),
         slow("experts", "fsdp=2 expert=2 tensor=2"),
         slow("experts", "dcn_data=2 context=2 expert=2 microbatches=2"),
@@ -100,10 +114,6 @@ def slow(*case):
 )
 def test_a_mesh_gives_the_losses_of_one_device(model, layout, capfd):
     assert_trains_as_one_device(capfd, model, layout)
-
-
-def long(*case):
-    return pytest.param(*case, marks=pytest.mark.long)
 
 
 @pytest.mark.parametrize(
@@ -114,6 +124,7 @@ def long(*case):
         long("dense", "pipeline=8", -1, 1),
         long("uneven", "dcn_pipeline=2 fsdp=2 tensor=2 microbatches=2", -1, 2),
         long("windowed", "pipeline=2 context=2 fsdp=2", -1, 1),
+        long("one_head", "pipeline=2 context=4", -1, 1),
         long("windowed", "dcn_data=2 pipeline=4 microbatches=2", -1, 1),
     ],
 )

@@ -15,6 +15,7 @@ from durax.plan import search
 from durax.plan.hardware import Hardware
 from durax.plan.search import Workload, candidates, layouts
 from durax.plan.step import make_plan
+from durax.plan.traffic import total_traffic
 from tests.helpers import tiny_arguments, tiny_config
 from tests.model.architectures import outline
 
@@ -51,23 +52,24 @@ def test_a_search_that_finds_nothing_says_so(monkeypatch, capsys, tmp_path):
 
 
 def test_a_batch_that_no_mesh_divides_is_refused(tmp_path):
-    config = tiny_config(tmp_path, global_batch_size=1, **SLOW_CHIPS)
+    config = tiny_config(tmp_path, global_batch_size=1, max_target_length=30, **SLOW_CHIPS)
     with pytest.raises(ConfigError, match=r"global_batch_size=1.*Use more rows"):
         search.search(config, two_slices(10**9))
 
 
 @pytest.mark.parametrize(
-    ("model", "nodes", "rows", "is_sensible"),
+    ("model", "nodes", "rows", "length", "is_sensible"),
     [
-        ("llama3-8b", 4, 64, lambda shape: shape["tensor"] == shape["pipeline"] == 1),
-        ("llama3.1-405b", 128, 256, lambda shape: shape["tensor"] * shape["context"] >= 4),
+        ("llama3-8b", 4, 64, 8192, lambda shape: shape["tensor"] == shape["pipeline"] == 1),
+        ("llama3.1-405b", 128, 256, 8192, lambda shape: shape["tensor"] * shape["context"] >= 4),
+        ("llama3.1-8b", 16, 1, 2**20, lambda shape: shape["tensor"] * shape["context"] == 128),
     ],
 )
-def test_the_best_guess_for_h100s_is_sensible(model, nodes, rows, is_sensible):
-    config = load_config(model_name=model, max_target_length=8192, global_batch_size=rows)
+def test_the_best_guess_for_h100s_is_sensible(model, nodes, rows, length, is_sensible):
+    config = load_config(model_name=model, max_target_length=length, global_batch_size=rows)
     hardware = Hardware([None] * 8 * nodes, nodes, 76 * 10**9, {"ici": 450e9, "dcn": 12.5e9})
     decoder = outline(config)
-    flops = rows * 8192 * decoder.flops_per_token(8192)
+    flops = rows * length * decoder.flops_per_token(length)
     work = Workload(decoder.parameter_count, "bfloat16", flops / (8 * nodes * 495e12))
     guesses = list(candidates(config, hardware, work, list(layouts(config, rows, hardware))))
     assert {each.layout.rows * each.layout.accumulation for each in guesses} == {rows}
@@ -97,3 +99,17 @@ def test_every_layout_keeps_diloco_s_replicas(mesh, replicas, tmp_path):
             across, within = network_sizes(proposed, 4, 4)
             found |= {across[axis] * within[axis], layout.shape["diloco"]}
     assert found == {replicas}
+
+
+def test_the_guess_of_attention_s_traffic_is_the_compiled_step_s(tmp_path):
+    mesh = {"dcn_context_parallelism": 2, "ici_context_parallelism": 4, "remat_policy": "full"}
+    config = tiny_config(tmp_path, global_batch_size=1, **mesh, **SLOW_CHIPS)
+    hardware = two_slices(10**9)
+    plan = make_plan(config, hardware)
+    (layout,) = (each for each in layouts(config, 1, hardware) if each.shape["context"] == 8)
+    exchanges = search._exchanges(config, Workload(0, "float32", 1), layout)
+    guessed = {each.link: each.seconds for each in total_traffic(exchanges, hardware.link_rates)}
+    waits = {each.link: each.attention_seconds for each in plan.traffic if each.attention_seconds}
+    # The guess is for 16 bits.
+    assert waits == pytest.approx({link: 2 * seconds for link, seconds in guessed.items()})
+    assert plan.step_seconds >= plan.compute_seconds + sum(waits.values())

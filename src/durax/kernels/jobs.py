@@ -12,9 +12,10 @@ import numpy as np
 
 from durax.config import Config, ExecutionConfig
 from durax.kernels import tiles
-from durax.kernels.attention import attention
+from durax.kernels.attention import attention, takes_stripes
 from durax.kernels.grouped_matmul import grouped_matmul
 from durax.parallel.accelerators import gpu_generation
+from durax.parallel.context import Share
 
 _AMPERE, _ADA, _HOPPER = (8, 0), (8, 9), (9, 0)
 # As a share of the largest number. By default, accelerators round even float32 operands.
@@ -37,6 +38,7 @@ class AttentionJob:
     dtype: str
     precision: str
     group: int  # query heads for each key-value head
+    stripes: int  # keys for each query
     head_dim: int
     value_dim: int
     has_window: tuple[bool, ...]  # for each kind of layer
@@ -53,15 +55,15 @@ class AttentionJob:
         """`is_local` picks the layers, where those with a window and those without differ."""
         model = config.model
         shape = model.attention_shape(is_local)
-        kv_heads, has_window = shape.kv_heads, {is_local}
+        share, has_window = Share.in_run(config, mesh, is_local), {is_local}
         if not model.has_two_attention_shapes:
             has_window = {model.window(layer) > 0 for layer in range(model.num_layers)}
         rows = math.ceil(rows_per_device(config.execution, mesh) * mesh["tensor"] * mesh["context"])
-        own_heads = -(-kv_heads // (mesh["tensor"] * mesh["context"]))
         return cls(
             dtype=jnp.dtype(dtype).name,
             precision=config.execution.matmul_precision,
-            group=model.num_query_heads // kv_heads,
+            group=share.group,
+            stripes=share.stripes,
             head_dim=shape.key_dim,
             value_dim=shape.value_dim,
             has_window=tuple(sorted(has_window)),
@@ -69,7 +71,7 @@ class AttentionJob:
             soft_cap=model.attn_logits_soft_cap,
             has_sinks=model.attention_sink,
             is_packed=config.data.packing and config.data.dataset_type != "synthetic",
-            size=(rows, own_heads, config.execution.max_target_length),
+            size=(rows, share.kv_heads, config.execution.max_target_length),
         )
 
     @property
@@ -92,6 +94,8 @@ class AttentionJob:
         needs_nvidia = is_cudnn or (kernel == "triton" and device.platform != "cpu")
         if needs_nvidia and gpu_generation(device) < _AMPERE:
             return "needs an NVIDIA GPU, Ampere or later"
+        if self.stripes > 1 and not takes_stripes(kernel):
+            return "can't share a head among devices, as context parallelism past the heads does"
         return self._cudnn_obstacle(gpu_generation(device)) if is_cudnn else None
 
     def _splash_obstacle(self, platform: str) -> str | None:
@@ -123,7 +127,8 @@ class AttentionJob:
 
     def trial(self, kernel: str) -> KernelTrial:
         # At least two tiles. The reference holds every score, so longer rows get fewer heads.
-        length = max(512, 2 * tiles.split(kernel)[1])
+        job = dataclasses.replace(self, stripes=min(self.stripes, 2))
+        length = job.stripes * max(512, 2 * tiles.split(kernel)[1])
         rows, kv_heads = 2, 2 if length <= 1024 else 1
         index = np.arange(length) * 512 // length
         # Three long documents that straddle blocks, and more short ones than cuDNN takes at once.
@@ -138,7 +143,7 @@ class AttentionJob:
             ]
             return jnp.stack(outputs)
 
-        query, *others = random_arrays(self.shapes(rows, kv_heads, length))
+        query, *others = random_arrays(job.shapes(rows, kv_heads, length))
         arrays = [x.astype(self.dtype) for x in (query / self.head_dim**0.5, *others)]
         arrays += random_arrays([(kv_heads * self.group,)]) if self.has_sinks else []
         reference = functools.partial(attend, "dot_product")
@@ -147,7 +152,7 @@ class AttentionJob:
     def shapes(self, rows: int, kv_heads: int, length: int) -> list[tuple[int, ...]]:
         """Of the queries, the keys and the values."""
         return [
-            (rows, kv_heads * self.group, length, self.head_dim),
+            (rows, kv_heads * self.group, length // self.stripes, self.head_dim),
             (rows, kv_heads, length, self.head_dim),
             (rows, kv_heads, length, self.value_dim),
         ]

@@ -4,8 +4,10 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
+from durax.kernels.xla_attention import at_queries
 from durax.parallel.sharding import on_cpu
 
 # A block is a multiple of the 128 lanes. Those of 512 fit every generation's vector memory.
@@ -24,12 +26,14 @@ def splash_attention(
     fused: bool = False,  # one backward kernel for all gradients, which computes the scores once
 ) -> jax.Array:
     _, heads, length, _ = query.shape
+    stripes = key.shape[2] // length
     # Large blocks are much faster, so they are worth up to an eighth more length.
     fitting = (size for size in _BLOCKS if size <= block and -length % size <= length // 8)
     block = next(fitting, _BLOCKS[-1])
     extra = -length % block
-    shape = length + extra, length + extra
+    shape = length + extra, stripes * (length + extra)
     mask = splash.LocalMask(shape, (window - 1, 0), 0) if window else splash.CausalMask(shape)
+    mask.q_sequence = at_queries(np.arange(shape[1], dtype=np.int32), stripes)
     kernel = splash.make_splash_mha_single_device(
         splash.MultiHeadMask([mask] * heads),
         block_sizes=splash.BlockSizes(
@@ -48,10 +52,14 @@ def splash_attention(
         residual_checkpoint_name="context",
         interpret=on_cpu(),
     )
-    padded = (jnp.pad(x, [(0, 0), (0, 0), (0, extra), (0, 0)]) for x in (query, key, value))
-    segments = jnp.pad(segment_ids, [(0, 0), (0, extra)])
+    padded = (
+        jnp.pad(x, [(0, 0), (0, 0), (0, extra * x.shape[2] // length), (0, 0)])
+        for x in (query, key, value)
+    )
+    of_keys = jnp.pad(segment_ids, [(0, 0), (0, stripes * extra)])
+    segments = splash.SegmentIds(at_queries(of_keys, stripes), of_keys)
     each_row = jax.vmap(lambda *row: kernel(*row, sinks=sinks))
-    return each_row(*padded, splash.SegmentIds(segments, segments))[:, :, :length]
+    return each_row(*padded, segments)[:, :, :length]
 
 
 splash_fused_attention = functools.partial(splash_attention, fused=True)

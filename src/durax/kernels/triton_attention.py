@@ -16,7 +16,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 
-from durax.kernels.xla_attention import HIDDEN
+from durax.kernels.xla_attention import HIDDEN, at_queries
 from durax.parallel.sharding import on_cpu
 
 _LOG2_E = math.log2(math.e)  # a GPU's native exponential has base 2
@@ -33,15 +33,17 @@ def triton_attention(
     sinks: Array | None = None,
     block: int = 0,  # the keys that a program reads at a time; 0 suits every GPU
 ) -> Array:
-    _, _, length, value_dim = value.shape
-    blocks = _blocks(key, value, block)
+    length, value_dim = query.shape[2], value.shape[3]
+    blocks, stripes = _blocks(key, value, block), key.shape[2] // length
     extra = -length % blocks[0]
 
     def padded(x: Array) -> Array:
         # The kernels take [batch, length, heads, head_dim], as the projections around them do.
-        return jnp.pad(x.swapaxes(1, 2), [(0, 0), (0, extra), (0, 0), (0, _width(x) - x.shape[-1])])
+        tokens, columns = extra * x.shape[2] // length, _width(x) - x.shape[-1]
+        return jnp.pad(x.swapaxes(1, 2), [(0, 0), (0, tokens), (0, 0), (0, columns)])
 
-    first_key = _first_keys(jnp.pad(segment_ids, [(0, 0), (0, extra)]), window)
+    first_key = _first_keys(jnp.pad(segment_ids, [(0, 0), (0, stripes * extra)]), window)
+    first_key = at_queries(first_key, stripes)
     sinks = None if sinks is None else sinks.astype(jnp.float32)[:, None] * _LOG2_E
     output = _attend(padded(query), padded(key), padded(value), sinks, first_key, blocks, soft_cap)
     return output[:, :length, :, :value_dim].swapaxes(1, 2)
@@ -142,8 +144,9 @@ def _visible(first_key: Array, queries: Array, keys: Array) -> Array:
     return (first_key <= keys) & (keys <= queries)
 
 
-def _tokens(block: Any, size: int) -> tuple[Any, Array]:
-    return pl.ds(block * size, size), block * size + jnp.arange(size)
+def _tokens(block: Any, size: int, stripes: int = 1) -> tuple[Any, Array]:
+    """A block's slice of its array, and its tokens' places in the row."""
+    return pl.ds(block * size, size), (block * size + jnp.arange(size)) * stripes + (stripes - 1)
 
 
 def _query_program() -> tuple[Array, Array, Array]:
@@ -155,7 +158,8 @@ def _forward_kernel(*refs: Any, owned: int, streamed: int, soft_cap: float) -> N
     query_ref, key_ref, value_ref, first_key_ref, output_ref, log_sum_ref = refs
     block, head, row = _query_program()
     kv_head = lax.div(head, query_ref.shape[2] // key_ref.shape[2])
-    ours, queries = _tokens(block, owned)
+    stripes = key_ref.shape[1] // query_ref.shape[1]
+    ours, queries = _tokens(block, owned, stripes)
     query, first_key = query_ref[row, ours, head], first_key_ref[row, ours]
 
     def add_keys(key_block: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -170,7 +174,7 @@ def _forward_kernel(*refs: Any, owned: int, streamed: int, soft_cap: float) -> N
 
     zeros = jnp.zeros(owned, jnp.float32)
     empty = jnp.zeros((owned, value_ref.shape[-1]), jnp.float32), zeros, zeros + HIDDEN
-    start, stop = lax.div(first_key.min(), streamed), (block + 1) * (owned // streamed)
+    start, stop = lax.div(first_key.min(), streamed), (block + 1) * (stripes * owned // streamed)
     total, weight, peak = lax.fori_loop(start, stop, add_keys, empty)
     output_ref[row, ours, head] = (total / weight[:, None]).astype(output_ref.dtype)
     log_sum_ref[row, head, ours] = peak + jnp.log(weight) * _LOG2_E
@@ -181,7 +185,8 @@ def _query_gradient_kernel(*refs: Any, owned: int, streamed: int, soft_cap: floa
     (d_query_ref,) = refs[7:]
     block, head, row = _query_program()
     kv_head = lax.div(head, query_ref.shape[2] // key_ref.shape[2])
-    ours, queries = _tokens(block, owned)
+    stripes = key_ref.shape[1] // query_ref.shape[1]
+    ours, queries = _tokens(block, owned, stripes)
     query, d_output = query_ref[row, ours, head], d_output_ref[row, ours, head]
     log_sum, delta = log_sum_ref[row, head, ours], delta_ref[row, head, ours]
     first_key = first_key_ref[row, ours]
@@ -195,7 +200,7 @@ def _query_gradient_kernel(*refs: Any, owned: int, streamed: int, soft_cap: floa
         d_scores = weights * (_product(d_output, value.T) - delta[:, None]) * slope
         return d_query + _product(d_scores, key)
 
-    start, stop = lax.div(first_key.min(), streamed), (block + 1) * (owned // streamed)
+    start, stop = lax.div(first_key.min(), streamed), (block + 1) * (stripes * owned // streamed)
     d_query = lax.fori_loop(start, stop, add_keys, jnp.zeros(query.shape, jnp.float32))
     d_query_ref[row, ours, head] = d_query.astype(d_query_ref.dtype)
 
@@ -205,12 +210,13 @@ def _key_gradient_kernel(*refs: Any, owned: int, streamed: int, soft_cap: float)
     last_block_ref, d_key_ref, d_value_ref = refs[7:]
     block, kv_head, row = (pl.program_id(axis) for axis in range(3))
     group = query_ref.shape[2] // key_ref.shape[2]
+    stripes = key_ref.shape[1] // query_ref.shape[1]
     ours, keys = _tokens(block, owned)
     key, value = key_ref[row, ours, kv_head], value_ref[row, ours, kv_head]
 
     def add_queries(turn: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         d_key, d_value = carry
-        theirs, queries = _tokens(lax.div(turn, group), streamed)
+        theirs, queries = _tokens(lax.div(turn, group), streamed, stripes)
         head = kv_head * group + lax.rem(turn, group)
         query, d_output = query_ref[row, theirs, head], d_output_ref[row, theirs, head]
         # Scores are [keys, queries] here, which spares their transposes.
@@ -220,7 +226,7 @@ def _key_gradient_kernel(*refs: Any, owned: int, streamed: int, soft_cap: float)
         d_scores = weights * (_product(value, d_output.T) - delta_ref[row, head, theirs]) * slope
         return d_key + _product(d_scores, query), d_value + _product(weights, d_output)
 
-    start, stop = block * (owned // streamed), last_block_ref[row, block]
+    start, stop = lax.div(block * (owned // streamed), stripes), last_block_ref[row, block]
     zeros = jnp.zeros(key.shape, jnp.float32), jnp.zeros(value.shape, jnp.float32)
     d_key, d_value = lax.fori_loop(start * group, stop * group, add_queries, zeros)
     d_key_ref[row, ours, kv_head] = d_key.astype(d_key_ref.dtype)

@@ -16,10 +16,11 @@ class LayerKind(NamedTuple):
 
 
 def layer_kinds(config: ModelConfig) -> list[LayerKind]:
-    return [_kind(config, layer) for layer in range(config.num_layers)]
+    has_two_shapes = config.has_two_attention_shapes  # slow, and a plan's search comes here often
+    return [_kind(config, layer, has_two_shapes) for layer in range(config.num_layers)]
 
 
-def _kind(config: ModelConfig, layer: int) -> LayerKind:
+def _kind(config: ModelConfig, layer: int, has_two_shapes: bool) -> LayerKind:
     is_leading = layer < config.first_num_dense_layers
     has_experts = config.num_experts > 1 and not is_leading
     prefix = "dense_" if is_leading else ""
@@ -28,7 +29,7 @@ def _kind(config: ModelConfig, layer: int) -> LayerKind:
     interval = config.nope_layer_interval
     skips_rotation = interval > 0 and (layer + 1) % interval == 0
     rotates = config.rope_type != "none" and not skips_rotation
-    if config.has_two_attention_shapes and not config.window(layer):
+    if has_two_shapes and not config.window(layer):
         prefix += "global_"
     return LayerKind(f"{prefix}layers", False, has_experts, config.window(layer), rotates)
 

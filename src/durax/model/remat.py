@@ -1,5 +1,6 @@
 """Which activations a layer keeps for the backward pass, and where. It recomputes the others."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from jax.ad_checkpoint import checkpoint_name
 from durax.config import Config, ExecutionConfig, ModelConfig
 from durax.kernels.jobs import rows_per_device
 from durax.model.layer_kinds import LayerKind, layer_kinds
+from durax.parallel.context import Share
 
 _ATTENTION = ("qkv_proj", "out_proj")
 # By the names that the layers and the kernels give them with `checkpoint_name`.
@@ -102,12 +104,22 @@ def layer_bytes(config: Config, mesh: Mapping[str, int], dtype: Any, policy: str
     model = config.model
     tokens = rows_per_device(config.execution, mesh) * config.execution.max_target_length
 
+    @functools.cache  # a search asks for thousands of meshes
     def per_token(kind: LayerKind) -> float:
         numbers = _numbers_per_token(model, mesh["tensor"], kind)[policy]
+        if policy == "none" and mesh["context"] > 1 and not kind.has_delta_net:
+            numbers += _copied_keys(config, mesh, is_local=kind.window > 0)
         floats = _delta_rule_floats(model) if kind.has_delta_net and policy == "none" else 0
         return numbers * jnp.dtype(dtype).itemsize + 4 * floats
 
     return [tokens * per_token(kind) for kind in layer_kinds(model)]
+
+
+def _copied_keys(config: Config, mesh: Mapping[str, int], is_local: bool) -> int:
+    """A token's keys and values beyond the first copy, under context parallelism."""
+    shape, share = config.model.attention_shape(is_local), Share.in_run(config, mesh, is_local)
+    held = share.kv_heads * mesh["context"] * mesh["tensor"]
+    return (held - shape.kv_heads) * (shape.key_dim + shape.value_dim)
 
 
 def _delta_rule_floats(model: ModelConfig) -> float:

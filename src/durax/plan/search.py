@@ -25,6 +25,7 @@ from durax.errors import ConfigError, InputError
 from durax.model import remat
 from durax.model.layer_kinds import pattern_period
 from durax.model.pipeline import PipelineSchedule
+from durax.parallel.context import Share
 from durax.plan.campaign import forecast
 from durax.plan.hardware import Hardware
 from durax.plan.step import (
@@ -46,7 +47,7 @@ _ORIGIN = "the search"
 _WORTHWHILE = 0.97
 # The outermost first. The others are too talkative for the network, or pointless within a slice.
 _AXES = {
-    "dcn": ("data", "pipeline", "fsdp", "expert"),
+    "dcn": ("data", "pipeline", "fsdp", "context", "expert"),
     "ici": ("data", "fsdp", "context", "expert", "tensor"),
 }
 # Rough shares of a dense layer's forward pass. Its last product is never computed again.
@@ -222,7 +223,9 @@ def layouts(config: Config, rows: int, hardware: Hardware) -> Iterator[Layout]:
     for ici in options["ici"]:
         for dcn in options["dcn"]:
             shape = Layout(ici, dcn, 1, 1).shape
-            if _divides(shape, config, rows):
+            # A row crosses the network only once it has a whole slice to itself.
+            is_spread_thin = dcn["context"] > 1 and _batch_shards(ici) > ici["diloco"]
+            if not is_spread_thin and _divides(shape, config, rows):
                 for accumulation in _divisors(rows // _batch_shards(shape)):
                     yield Layout(ici, dcn, accumulation, rows // accumulation)
 
@@ -298,9 +301,23 @@ def _exchanges(config: Config, work: Workload, layout: Layout) -> Iterator[Excha
     stream = 2 * model.emb_dim * model.num_layers * tokens / _batch_shards(shape) / shape["context"]
     yield along(("tensor",), "all-reduce", 5 * stream)
     yield along(("expert",), "all-gather", 5 * stream * shape["expert"])
-    yield along(("context",), "all-gather", 3 * stream * shape["context"])  # keys and values
+    if shape["context"] > 1:
+        # Attention trades in the forward pass, in its recomputation, and backward.
+        traded = 2 * _numbers_traded(config, shape) * tokens / _batch_shards(shape)
+        yield along(("context",), "all-to-all", 3 * traded)
     if shape["pipeline"] > 1:
         yield along(("pipeline",), "collective-permute", 2 * stream / shape["tensor"])
+
+
+def _numbers_traded(config: Config, shape: Sizes) -> float:
+    """For each token of its rows, a device's queries, outputs, keys and values in all layers."""
+    model, total = config.model, 0.0
+    for is_local in (True, False):
+        layers = sum((model.window(layer) > 0) == is_local for layer in range(model.num_layers))
+        share, head = Share.in_run(config, shape, is_local), model.attention_shape(is_local)
+        heads = share.heads / share.stripes + share.kv_heads
+        total += layers * heads * (head.key_dim + head.value_dim)
+    return total
 
 
 def _batch_shards(shape: Sizes) -> int:

@@ -43,6 +43,7 @@ class Traffic:
     link: str  # a key of LINKS
     bytes: int
     seconds: float | None  # at the link's full rate
+    attention_seconds: float = 0.0  # of those, what attention waits for along `context`
 
 
 def compiled_exchanges(
@@ -64,11 +65,22 @@ def compiled_exchanges(
 def total_traffic(exchanges: Iterable[Exchange], rates: Mapping[str, float]) -> list[Traffic]:
     """The sums by axes and link, the largest first. `rates` are bytes a second, where known."""
     sums: dict[tuple[tuple[str, ...], str], float] = collections.defaultdict(float)
+    waits = sums.copy()
     for exchange in exchanges:
+        # Weights move along `context` too, but are gathered.
+        is_for_attention = exchange.axes == ("context",) and exchange.kind == "all-to-all"
         for link, share in _shares_sent(exchange).items():
             sums[exchange.axes, link] += share * exchange.bytes
+            if is_for_attention and link in rates:
+                waits[exchange.axes, link] += share * exchange.bytes / rates[link]
     traffic = [
-        Traffic(axes, link, round(size), size / rates[link] if link in rates else None)
+        Traffic(
+            axes,
+            link,
+            round(size),
+            size / rates[link] if link in rates else None,
+            waits[axes, link],
+        )
         for (axes, link), size in sums.items()
         if axes and size
     ]
@@ -91,6 +103,7 @@ def _shares_sent(exchange: Exchange) -> dict[str, float]:
 def step_seconds(compute_seconds: float, traffic: Sequence[Traffic]) -> float:
     """Other traffic overlaps with the products, unless a link takes longer than they do."""
     waits = sum(each.seconds or 0 for each in traffic if set(each.axes) <= _WAITED_FOR)
+    waits += sum(each.attention_seconds for each in traffic)
     return max(compute_seconds + waits, *(_busy_seconds(traffic, link) for link in LINKS))
 
 
