@@ -72,7 +72,9 @@ def test_a_campaign_that_rolls_back_and_is_rewound(tmp_path, monkeypatch):
     assert "rewound" in page.texts
 
 
-def test_parameters_and_flops_are_the_models_and_flops_follow_each_phases_rows(tmp_path):
+def test_parameters_and_flops_are_the_models_and_flops_follow_each_phases_rows(
+    tmp_path, monkeypatch
+):
     phases = [{"name": "short", "steps": 2}, {"name": "long", "steps": 3, "max_target_length": 64}]
     with tiny_trainer(tmp_path, phases=phases) as trainer:
         trainer.fit()
@@ -80,6 +82,12 @@ def test_parameters_and_flops_are_the_models_and_flops_follow_each_phases_rows(t
     flops = 2 * 8 * 32 * model.flops_per_token(32) + 3 * 8 * 64 * model.flops_per_token(64)
     found = report(trainer.run_dir)
     assert (found["parameters"], found["flops"]) == (model.parameter_count, pytest.approx(flops))
+
+    # A branch counts its trunk's tokens at the trunk's lengths.
+    start, first = f"{trainer.run_dir}/checkpoints/2", jax.devices()[:1]
+    monkeypatch.setattr(jax, "devices", lambda *_: first)
+    assert run_command(["branch", start, "run_name=long", "steps=3", "max_target_length=64"]) == 0
+    assert report(tmp_path / "long")["flops"] == pytest.approx(flops)
 
     # The releases didn't log the count. Their settings give it, if the FLOPs fit those.
     events, settings = (Path(trainer.run_dir, name) for name in ("events.jsonl", "config.yml"))

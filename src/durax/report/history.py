@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,8 +12,10 @@ import yaml
 
 from durax import storage
 from durax.config import ModelConfig, counting, stored
+from durax.config.division import rows_per_step
 from durax.config.files import default_config
-from durax.config.phases import PHASE_KEYS
+from durax.config.phases import PHASE_KEYS, read_phases
+from durax.config.schema import SECTION_OF_KEY
 from durax.config.settings import DEFAULT, Setting
 from durax.errors import InputError
 from durax.logging import iterate_json_lines, read_events
@@ -171,7 +173,11 @@ class History:
     def flops(self) -> float | None:
         """Of training on the tokens that `tokens_at` counts, without recomputation."""
         steps, _, per_token = self._flops_per_token()
-        return float(per_token @ np.diff(self.tokens_at(steps), prepend=0)) or None
+        tokens = np.diff(self.tokens_at(steps), prepend=0)
+        if len(steps) and steps[0] > 1 and self.settings.get("phases"):
+            before = int(steps[0]) - 1  # a trunk's steps, whose rows may have had other lengths
+            tokens[0] += self.tokens_at(before) * (_relative_cost(self.settings, before) - 1)
+        return float(per_token @ tokens) or None
 
     def parameters(self) -> int | None:
         if stated := [e["parameters"] for e in self.events("run_start") if "parameters" in e]:
@@ -228,6 +234,27 @@ class History:
             "events": self.notable_events,
         }
         return plain(summary)
+
+
+def _relative_cost(settings: Mapping[str, Any], step: int) -> float:
+    """The mean FLOPs of a token up to this step, over those of a token in the next step."""
+    known = {key: Setting(settings[key], DEFAULT) for key in settings.keys() & SECTION_OF_KEY}
+    try:
+        phases = read_phases(default_config().unchecked(known)[0])
+    except InputError:  # config.yml was edited
+        return 1.0
+    left, tokens, flops = step, 0, 0.0
+    for phase in phases:
+        length = phase.config.max_target_length
+        per_token = counting.flops_per_token(phase.config.model, length)
+        per_step = rows_per_step(phase.config, 1) * length
+        steps = phase.steps or math.ceil((phase.tokens or 0) / per_step)
+        done = min(left, steps) * per_step
+        tokens, flops = tokens + done, flops + done * per_token
+        if left < steps:
+            return flops / tokens / per_token
+        left -= steps
+    return 1.0
 
 
 def read_settings(run_dir: str) -> dict[str, Any]:
