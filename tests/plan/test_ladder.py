@@ -217,6 +217,8 @@ def test_a_launched_ladder_forecasts_once_its_jobs_have_ended(ladder, tmp_path, 
         ("eval_interval=-1", "needs held-out data"),
         ("dataset_type=files train_files=a.txt", "needs held-out data"),
         ("dataset_type=files train_files=/no/such.txt eval_files=b.txt", "/no/such.txt"),
+        ("eval_tasks=/no/such.jsonl", "no JSON Lines or Parquet file matches /no/such.jsonl"),
+        ("teacher_path=/no/such", "in teacher_path=/no/such: there are no weights"),
         ("ici_tensor_parallelism=16", "doesn't divide into 16 pieces"),
     ],
 )

@@ -20,6 +20,7 @@ from durax.config.division import rows_per_step
 from durax.config.maxtext_keys import ALIASES
 from durax.config.settings import CONFIG_VERSION
 from durax.errors import DuraxError, InputError, Preempted
+from durax.eval.tasks import read_prompted_tasks
 from durax.report import formatting
 from durax.report.history import History, read_settings
 from durax.train.config_diff import changed_settings
@@ -86,10 +87,7 @@ def _ranking(comparison: Mapping[str, Any]) -> list[str]:
 def do_what_is_left(runs: Sequence[SweepRun], launcher: str | None, dry_run: bool) -> int:
     """Returns the exit code of the first run that failed, or 0."""
     if not launcher:  # a machine that only submits may not see the weights or the bucket
-        for each in runs:  # what train would refuse is refused before the first run
-            config = resolve(each.config)
-            if config.model_size and config.tokenizer_path != "bytes":
-                with_vocabulary(config)
+        _check(runs)
     failures = {}
     for number, (arguments, config) in enumerate(runs, 1):
         name, ending = config.run.run_name, _outcome(config)
@@ -109,6 +107,24 @@ def do_what_is_left(runs: Sequence[SweepRun], launcher: str | None, dry_run: boo
     for name, code in failures.items():
         logger.error("%s ended with exit code %d. The same command tries it again.", name, code)
     return next(iter(failures.values()), 0)
+
+
+def _check(runs: Sequence[SweepRun]) -> None:
+    """What train would refuse is refused once, and before the first run."""
+    evaluations = set[object]()
+    for each in runs:
+        config = resolve(each.config)
+        if config.model_size and config.tokenizer_path != "bytes":
+            with_vocabulary(config)
+        if _outcome(each.config):  # its tasks and its teacher may be gone
+            continue
+        if config.eval_interval != -1 and config.evaluation not in evaluations:
+            evaluations.add(config.evaluation)
+            read_prompted_tasks(config)
+        if config.teacher_path:
+            from durax.train.teacher import find_teacher  # which takes seconds to import
+
+            find_teacher(config)
 
 
 def _grid(settings: list[str], ties: list[str]) -> tuple[str, list[SweepRun]]:

@@ -46,8 +46,8 @@ class Teacher:
         earlier_kernels: Mapping[str, Any] | None = None,
     ) -> None:
         self._path = config.distillation.teacher_path
-        with self._blamed():
-            self._weights = _open(config)
+        self._weights = find_teacher(config)
+        with _blamed(self._path):
             length = {"max_target_length": config.execution.max_target_length}
             own = self._weights.adopt(default_config().updated(length, "this run"))
             _check_tokenizer(config, own)
@@ -59,13 +59,6 @@ class Teacher:
             used = dataclasses.replace(self._config, model=without_predictors)
             execution = Execution.choose(used, mesh, earlier_kernels)
             self.model = load_model(used, mesh, factory if is_a_module else None, execution)
-
-    @contextlib.contextmanager
-    def _blamed(self) -> Iterator[None]:
-        try:
-            yield
-        except DuraxError as error:
-            raise type(error)(f"in teacher_path={self._path}: {error}") from None
 
     @property
     def shard_bytes(self) -> int:
@@ -87,7 +80,7 @@ class Teacher:
         if self._config.model.mtp_num_layers:
             stored = Model(self._config, model.mesh, model.execution)
         logger.info("Distilling %s, of %s parameters", self._path, f"{model.parameter_count:,}")
-        with self._blamed(), model.context():
+        with _blamed(self._path), model.context():
             params = self._weights.load(stored.template, list(by_name(model.template)))
             # One array at a time is in host memory. The sums are the same on any mesh.
             arrays = sorted(by_name(params).items())
@@ -106,6 +99,20 @@ def is_same_teacher(before: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
     if differences(*(ModelConfig(**defaults | each["model"]) for each in (before, now))):
         return False
     return before["dtype"] != now["dtype"] or before["digest"] == now["digest"]
+
+
+def find_teacher(config: Config) -> Weights:
+    """It reads no array, and needs no device."""
+    with _blamed(config.distillation.teacher_path):
+        return _open(config)
+
+
+@contextlib.contextmanager
+def _blamed(path: str) -> Iterator[None]:
+    try:
+        yield
+    except DuraxError as error:
+        raise type(error)(f"in teacher_path={path}: {error}") from None
 
 
 def _open(config: Config) -> Weights:
