@@ -1,16 +1,19 @@
 """What the compiler makes of a sharded step: its collectives, where they stand, and its memory."""
 
+import dataclasses
 import functools
 import math
 
 import jax
 import pytest
+from jax.extend.core import jaxprs_in_params
 
 from durax.model.execution import Execution
 from durax.parallel.mesh import create_mesh
 from durax.train.step import TrainStep
 from tests.helpers import tiny_config
 from tests.hlo import collectives
+from tests.steps import configure, packed_batch
 
 LAYERS = 12
 
@@ -99,3 +102,33 @@ def test_only_a_lone_cpu_is_scheduled_for_memory():
     # On a mesh that schedule deadlocks now and then, which no quick run would show.
     assert "xla_cpu_scheduler_type" not in options(jax.devices("cpu"))
     assert "xla_cpu_scheduler_type" in options(jax.devices("cpu")[:1])
+
+
+@pytest.mark.parametrize(
+    ("policy", "products"),
+    # Two forward and four backward, and then perhaps the first again.
+    [("none", 6), ("minimal_with_context", 6), ("save_dot_except_mlp", 7)],
+)
+def test_split_experts_first_round_is_outside_the_loop_and_follows_the_remat_policy(
+    policy, products
+):
+    settings = {"num_experts": 4, "num_experts_per_tok": 2, "remat_policy": policy}
+    config, mesh = configure("expert=2", attention="dot_product", **settings)
+    execution = dataclasses.replace(Execution.choose(config, mesh), grouped_matmul="ragged")
+    step = TrainStep(config, mesh, execution=execution)
+
+    def gradients(params, batch):
+        return jax.value_and_grad(lambda p: step.model.loss(p, batch)[0])(params)
+
+    def outside_rounds(jaxpr):
+        """The layers are a scan, and only the rounds are a `while`."""
+        steps = (each for each in jaxpr.eqns if each.primitive.name != "while")
+        return sum(
+            each.primitive.name.startswith("ragged_dot")
+            + sum(map(outside_rounds, jaxprs_in_params(each.params)))
+            for each in steps
+        )
+
+    with step.model.context():
+        traced = jax.make_jaxpr(gradients)(step.model.template, packed_batch(0))
+    assert outside_rounds(traced.jaxpr) == products

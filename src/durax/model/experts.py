@@ -16,10 +16,8 @@ from durax.kernels.rows import add_rows, take_rows
 from durax.model.blocks import Linear, Mlp, Norm, activate, mlp_parts, new_norm, through, vector
 from durax.model.execution import Execution, LayerContext, Statistics
 from durax.model.params import HashRng, ParamLayout, hashed
+from durax.model.remat import ROUND_HEADROOM
 from durax.parallel.sharding import constrain, gathered, mesh_axes, on_each_shard, spec, spec_in_use
-
-# A round of expert parallelism has this much room over an even load, so one is usually enough.
-_HEADROOM = 1.25
 
 
 class Routes(NamedTuple):
@@ -30,7 +28,7 @@ class Routes(NamedTuple):
 
 
 class _Matrices(NamedTuple):
-    up: Any  # [experts, embed, fused, mlp]
+    up: Any  # [experts, embed, fused, mlp]; in use, the last two are one
     up_bias: Any  # [experts, fused, mlp], or None
     down: Any  # [experts, mlp, embed]
 
@@ -104,6 +102,8 @@ class Experts(nnx.Module):
 
         def visit(matrices: _Matrices, x: jax.Array, choices: Any, weights: Any) -> jax.Array:
             matrices = jax.tree.map(lambda matrix: matrix.astype(x.dtype), matrices)
+            # Before any rounds, or the backward pass would keep it in both shapes.
+            matrices = matrices._replace(up=jax.lax.collapse(matrices.up, 2))
             if expert_axes:
                 y = _visit_split_experts(run_experts, matrices, x, choices, weights, expert_axes)
             else:
@@ -192,8 +192,8 @@ def _run_experts(
     weights: jax.Array | None = None,  # [rows]
 ) -> jax.Array:  # [rows, embed]
     options = execution.grouped_matmul, execution.quantization
-    fused = grouped_matmul(rows, jax.lax.collapse(matrices.up, 2), sizes, *options)
-    fused = checkpoint_name(fused, "mlpwi").reshape(len(rows), *matrices.up.shape[2:])
+    fused = grouped_matmul(rows, matrices.up, sizes, *options)
+    fused = checkpoint_name(fused, "mlpwi").reshape(len(rows), len(config.mlp_activations), -1)
     if matrices.up_bias is not None:
         expert_of_row = (jnp.arange(len(rows))[:, None] >= jnp.cumsum(sizes)).sum(1)
         # As a product, whose gradient sums an expert's rows in float32. A scatter would not.
@@ -249,7 +249,7 @@ def _visit_split_experts(
     takes. Memory is then that of one round, and time follows the tokens that really came.
     """
     tile = min(1024, 1 << (choices.size.bit_length() - 1))
-    round_size = -(-int(_HEADROOM * choices.size) // tile) * tile
+    round_size = -(-int(ROUND_HEADROOM * choices.size) // tile) * tile
     x, choices, weights = jax.lax.all_gather((x, choices, weights), axes, tiled=True)
     # Numbered from this device's first expert, its own visits sort before all others.
     here = len(jax.tree.leaves(matrices)[0])
@@ -258,7 +258,7 @@ def _visit_split_experts(
     order = jnp.pad(jnp.argsort(chosen), (0, -len(chosen) % round_size)).reshape(-1, round_size)
     ends = (chosen[:, None] <= jnp.arange(here)).sum(0)
 
-    def serve(index: jax.Array, routes: Any, arrays: Any) -> jax.Array:
+    def serve(index: jax.Array | int, routes: Any, arrays: Any) -> jax.Array:
         (order, ends), (tokens, weights, matrices) = routes, arrays
         sizes = jnp.diff(jnp.clip(ends - index * round_size, 0, round_size), prepend=0)
         visitors = order[index] // choices.shape[-1]
@@ -272,24 +272,33 @@ def _visit_split_experts(
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _sum_of_rounds(serve: Callable[..., Any], count: jax.Array, routes: Any, arrays: Any) -> Any:
-    """A sum whose length only the data knows, which JAX can't differentiate by itself."""
-    return _sum(lambda index: serve(index, routes, arrays), count)
+    """A sum whose length only the data knows, which JAX can't differentiate by itself.
+
+    The first round is usually the only one. It stays outside the loop, where the remat policy can
+    keep its products and no sum has to start from zeros. Later rounds are always recomputed.
+    """
+    return _forward(serve, count, routes, arrays)[0]
+
+
+def _forward(serve: Callable[..., Any], count: jax.Array, routes: Any, arrays: Any) -> Any:
+    first, first_backward = jax.vjp(functools.partial(serve, 0, routes), arrays)
+    total = _with_later_rounds(lambda index: serve(index, routes, arrays), count, first)
+    return total, (count, routes, arrays, first_backward)
 
 
 def _backward(serve: Callable[..., Any], saved: Any, d_sum: jax.Array) -> tuple[None, None, Any]:
-    count, routes, arrays = saved
+    count, routes, arrays, first_backward = saved
 
     def gradients(index: jax.Array) -> Any:
         return jax.vjp(functools.partial(serve, index, routes), arrays)[1](d_sum)[0]
 
-    return None, None, _sum(gradients, count)
+    return None, None, _with_later_rounds(gradients, count, first_backward(d_sum)[0])
 
 
-_sum_of_rounds.defvjp(lambda serve, *saved: (_sum_of_rounds(serve, *saved), saved), _backward)
+_sum_of_rounds.defvjp(_forward, _backward)
 
 
-def _sum(term: Callable[[Any], Any], count: jax.Array) -> Any:
-    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(term, count))
+def _with_later_rounds(term: Callable[[Any], Any], count: jax.Array, first: Any) -> Any:
     return jax.lax.fori_loop(
-        0, count, lambda index, total: jax.tree.map(jnp.add, total, term(index)), zeros
+        1, count, lambda index, total: jax.tree.map(jnp.add, total, term(index)), first
     )

@@ -44,6 +44,8 @@ AUTO_POLICIES = ("none", "minimal_with_context", "save_dot_with_context_except_m
 _CPU_ACTIVATION_BYTES = 4e9
 # The rest is for what the estimate leaves out, such as the compiler's copies.
 _USABLE_SHARE = 0.85
+# A round of expert parallelism has this much room over an even load, so one is usually enough.
+ROUND_HEADROOM = 1.25
 _MOMENTS = {"adamw": 2, "muon": 2, "sgd": 1, "adafactor": 0}
 
 
@@ -106,7 +108,7 @@ def layer_bytes(config: Config, mesh: Mapping[str, int], dtype: Any, policy: str
 
     @functools.cache  # a search asks for thousands of meshes
     def per_token(kind: LayerKind) -> float:
-        numbers = _numbers_per_token(model, mesh["tensor"], kind)[policy]
+        numbers = _numbers_per_token(model, mesh, kind)[policy]
         if policy == "none" and mesh["context"] > 1 and not kind.has_delta_net:
             numbers += _copied_keys(config, mesh, is_local=kind.window > 0)
         floats = _delta_rule_floats(model) if kind.has_delta_net and policy == "none" else 0
@@ -130,18 +132,22 @@ def _delta_rule_floats(model: ModelConfig) -> float:
     return (7 + model.gdn_conv_kernel_dim) * channels + model.gdn_num_value_heads * each_head
 
 
-def _numbers_per_token(model: ModelConfig, tensor: int, kind: LayerKind) -> dict[str, int]:
+def _numbers_per_token(
+    model: ModelConfig, mesh: Mapping[str, int], kind: LayerKind
+) -> dict[str, float]:
     """What a layer keeps under each policy. Tensor parallelism copies the residual stream."""
-    residual = model.emb_dim * tensor
+    residual = model.emb_dim * mesh["tensor"]
     kv_heads, key_dim, value_dim, *_ = model.attention_shape(is_local=kind.window > 0)
     qkv = (model.num_query_heads + kv_heads) * key_dim + kv_heads * value_dim
     if kind.has_delta_net:  # queries and keys, and values and their gates
         keys = model.gdn_num_key_heads * model.gdn_key_head_dim
         qkv = 2 * (keys + model.gdn_num_value_heads * model.gdn_value_head_dim)
-    mlp_dim = model.mlp_dim * model.num_experts_per_tok + model.shared_mlp_dim
-    mlp = len(model.mlp_activations) * mlp_dim
+    rows = model.num_experts_per_tok * (ROUND_HEADROOM if mesh["expert"] > 1 else 1)
+    mlp = len(model.mlp_activations) * (model.mlp_dim * rows + model.shared_mlp_dim)
     # Each expert that a token visits gets a copy of it, and gives one back.
     visits = 2 * residual * model.num_experts_per_tok if model.num_experts > 1 else 0
+    if mesh["expert"] > 1:  # a round's copies, and the whole group's tokens
+        visits = residual * (rows + mesh["expert"])
     return {
         "none": 6 * residual + 2 * qkv + 2 * mlp + visits,
         "minimal_with_context": 4 * residual + qkv + mlp,
