@@ -1,5 +1,6 @@
 """What the kernels become on hardware that isn't here."""
 
+import itertools
 import json
 import math
 import os
@@ -43,7 +44,17 @@ def test_products_lower_with_8_bit_operands(device, kernel, quantization, call, 
 
     assert "stablehlo.while" not in text
     assert are_8_bit(call) == [False, True, True]
-    assert are_8_bit("stablehlo.dot_general") == [quantization == "fp8", True, True]
+    if quantization == "int8":
+        assert are_8_bit("stablehlo.dot_general") == [False, True, True]
+        return
+    # The form that XLA turns into one call of cuBLAS: each operand is fp8, widened and scaled.
+    main = text.partition("func.func private")[0]
+    made_by = dict(re.findall(r"(%\w+) = stablehlo\.(.*)", main))
+    operands = re.findall(r"dot_general (%\w+), (%\w+)", main)
+    assert len(operands) == 3
+    for name in itertools.chain(*operands):
+        widened = re.match(r"multiply (%\w+)", made_by[name])[1]
+        assert re.match(r"convert .*xf8E\w+>\) ->", made_by[widened])
 
 
 def test_a_tpus_grouped_products_each_get_their_own_tiles():
@@ -88,6 +99,7 @@ print(json.dumps({
     "fp8_precisions": re.findall(r'op_name="(.*?)".*operand_precision":\\["(\\w+)', "\\n".join(
         line for line in text.splitlines() if "matmul$f8" in line
     )),
+    "fp8_operands": re.findall(r'custom-call\\((.*?)\\), custom_call_target="\\S*matmul.f8', text),
     "collectives": re.findall(r" = (.*?) (all-gather|all-reduce|reduce-scatter)[-\\w]*\\(", text),
 }))
 """
@@ -121,6 +133,9 @@ def test_every_product_of_a_sharded_layer_reaches_cublas_as_fp8():
     assert set(products) == {"__cublas$lt$matmul$f8"}
     # Four matrices, each with its product and two gradients. The compiler may copy a loop's body.
     assert len(products) % 12 == 0
+    # The two matrices and their two scales, which would otherwise be constant ones.
+    assert len(program["fp8_operands"]) == len(products)
+    assert not [operands for operands in program["fp8_operands"] if "%constant" in operands]
     # cuBLAS accumulates fast, in fewer bits, at the default precision alone.
     precisions = {("transpose(" in name, each) for name, each in program["fp8_precisions"]}
     assert precisions == {(False, "DEFAULT"), (True, "HIGHEST")}

@@ -132,11 +132,16 @@ def _int8_product(left: jax.Array, right: jax.Array, axes: Contraction) -> jax.A
 def _scaled_product(
     left: Quantized, right: Quantized, axes: Contraction, dtype: Any, precision: str | None = None
 ) -> jax.Array:
-    unscaled = jax.lax.dot_general(
-        left.values, right.values, (axes, ((), ())), precision, sum_type(left.values, dtype)
-    )
+    def product(left_values: jax.Array, right_values: jax.Array) -> jax.Array:
+        wide = sum_type(left.values, dtype)
+        return jax.lax.dot_general(left_values, right_values, (axes, ((), ())), precision, wide)
+
+    if left.values.dtype != jnp.int8 and platforms.scales_fp8_in_products():
+        # Nothing is rounded here, since the scales are powers of two.
+        scaled = (jnp.bfloat16(x.values) * jnp.bfloat16(x.scale) for x in (left, right))
+        return product(*scaled).astype(dtype)
     scale = left.scale.reshape(left.scale.shape + (1,) * right.scale.ndim) * right.scale
-    return (unscaled * scale).astype(dtype)
+    return (product(left.values, right.values) * scale).astype(dtype)
 
 
 def quantize(x: jax.Array, dtype: Any, axes: tuple[int, ...] | None = None) -> Quantized:

@@ -15,6 +15,15 @@ def tunes_for_cpu() -> bool:
 
 def scatters_in_any_order() -> bool:
     """A GPU does, so its sums differ from run to run. A TPU and a CPU keep to one order."""
+    return _tunes_for_gpu()
+
+
+def scales_fp8_in_products() -> bool:
+    """On a GPU, XLA hands cuBLAS the operands' scales. Scaling the result takes another pass."""
+    return _tunes_for_gpu()
+
+
+def _tunes_for_gpu() -> bool:
     device = jax.sharding.get_abstract_mesh().abstract_device
     return not tunes_for_cpu() and (device.platform if device else jax.default_backend()) != "tpu"
 
