@@ -21,7 +21,8 @@ from durax.data.datasets import SyntheticData
 from durax.errors import ConfigError, DuraxError
 from durax.kernels import choice, jobs, timing, triton_attention, xla_attention
 from durax.kernels.jobs import AttentionJob
-from durax.model.execution import Execution
+from durax.model.execution import Execution, delayed_sums_flag
+from durax.parallel import accelerators
 from durax.parallel.mesh import create_mesh
 from durax.train.phase_setup import set_up_phases
 from tests.helpers import ROOT, free_port, losses, tiny_arguments, tiny_config
@@ -126,6 +127,23 @@ def test_a_gpu_is_deterministic_unless_the_user_says_otherwise(monkeypatch):
     assert Execution.choose(load_config(deterministic=False), absent(H100)).compiler_options == {}
     monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_deterministic_ops=false")
     assert Execution.choose(load_config(), absent(H100)).compiler_options == {}
+
+
+def test_gpus_delay_their_sums_only_where_copies_make_them_layer_by_layer(monkeypatch):
+    def options(mesh, **settings):
+        return Execution.choose(load_config(deterministic=False, **settings), mesh).compiler_options
+
+    monkeypatch.setenv("XLA_FLAGS", "")
+    copies = absent(H100, data=2, fsdp=8)
+    (name,) = options(copies)
+    jax.jit(abs, compiler_options=options(copies)).lower(1.0).compile()
+    assert not options(absent(H100, fsdp=8)) and not options(absent(TPU, data=2))
+    assert not options(copies, gradient_accumulation_steps=2)
+    off = delayed_sums_flag(False)
+    assert options(copies, compile_xla_flags=off) == accelerators.as_options(off) != options(copies)
+    jax.jit(abs, compiler_options=accelerators.as_options(off)).lower(1.0).compile()
+    monkeypatch.setenv("XLA_FLAGS", f"--{name}=false")
+    assert not options(copies)
 
 
 def test_the_configs_compiler_flags_win_and_unknown_ones_are_refused(tmp_path):

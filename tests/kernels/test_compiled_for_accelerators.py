@@ -91,7 +91,8 @@ config = load_config(**json.loads(sys.argv[1]))
 hardware = absent_hardware(config)
 from durax.parallel.mesh import create_mesh
 from durax.train.step import TrainStep
-compiled = TrainStep(config, create_mesh(config, hardware.devices, 1)).lower().compile()
+mesh = create_mesh(config, hardware.devices, hardware.slices)
+compiled = TrainStep(config, mesh).lower().compile()
 text = compiled.as_text()
 print(json.dumps({
     "temporary": compiled.memory_analysis().temp_size_in_bytes,
@@ -100,6 +101,9 @@ print(json.dumps({
         line for line in text.splitlines() if "matmul$f8" in line
     )),
     "fp8_operands": re.findall(r'custom-call\\((.*?)\\), custom_call_target="\\S*matmul.f8', text),
+    "schedule": re.findall(
+        r"(all-reduce-start|all-reduce-done|__cublas)[(\\$]", text.partition("\\nENTRY")[0]
+    ),
     "collectives": re.findall(r" = (.*?) (all-gather|all-reduce|reduce-scatter)[-\\w]*\\(", text),
 }))
 """
@@ -152,6 +156,18 @@ def test_gpus_gather_the_layers_in_16_bits_and_sum_them_in_grad_dtype(grad_dtype
             if 300 not in sizes and math.prod(sizes) > 50_000:  # no table, router or norm
                 types[kind if kind == "all-gather" else "sum"].add(dtype)
     assert types == {"all-gather": {"bf16"}, "sum": {summed_in}}
+
+
+@pytest.mark.long
+def test_a_layer_s_gradients_cross_between_nodes_behind_products():
+    nodes = {"compile_topology": "h100-80gb-8", "compile_topology_num_slices": 4}
+    layers = {"base_emb_dim": 4096, "base_mlp_dim": 14336, "per_device_batch_size": 2}
+    program = compiled_for_h100(remat_policy="minimal_with_context", **nodes, **layers)
+    under_way = products = 0
+    for name in program["schedule"]:  # of the loops
+        under_way += (name == "all-reduce-start") - (name == "all-reduce-done")
+        products += name == "__cublas" and under_way > 0
+    assert products >= 3
 
 
 @pytest.mark.slow

@@ -20,6 +20,7 @@ from durax.config.division import batch_settings, microbatches, rows_per_step
 from durax.config.phases import Phase, read_phases
 from durax.doctor import training
 from durax.errors import ConfigError, DuraxError, InputError, RetryableError
+from durax.model.execution import delayed_sums_flag, has_sums_to_delay
 from durax.model.remat import AUTO_POLICIES
 from durax.parallel import accelerators, distributed, hosts
 from durax.train.phase_setup import Programs
@@ -38,7 +39,6 @@ FLAG_SETS = {
     "lone gpu": ("--xla_gpu_enable_triton_gemm=true", "--xla_gpu_enable_cublaslt=true"),
     "gpu": (
         "--xla_gpu_enable_triton_gemm=true",
-        "--xla_gpu_enable_pipelined_all_reduce=true --xla_gpu_enable_pipelined_reduce_scatter=true",
         "--xla_gpu_all_gather_combine_threshold_bytes=1073741824",
         "--xla_gpu_enable_while_loop_double_buffering=true",
     ),
@@ -90,7 +90,11 @@ def tune(config: Config, mesh: Mesh) -> Result:
         )
     platform = mesh.devices.flat[0].platform
     lone_sets = FLAG_SETS.get(f"lone {platform}") if mesh.size == 1 else None
-    for flags in lone_sets or FLAG_SETS.get(platform, ()):
+    sets = lone_sets or FLAG_SETS.get(platform, ())
+    if platform == "gpu" and mesh.size > 1:
+        is_default = has_sums_to_delay(config, mesh.shape)
+        sets = (*sets, delayed_sums_flag(not is_default))
+    for flags in sets:
         earlier = search.best.get("compile_xla_flags", config.compile_xla_flags)
         search.consider({"compile_xla_flags": f"{earlier} {flags}".strip()})
     count = len(search.timed)

@@ -1,6 +1,7 @@
 """How the model runs here: what each `auto` in the config comes to, and what layers are told."""
 
 import dataclasses
+import functools
 import logging
 import math
 from collections.abc import Mapping
@@ -37,6 +38,8 @@ _LONE_CPU_OPTIONS = {
 }
 # No sum in a varying order, and no kernel picked by a timing: a resume gives the same bits.
 _GPU_OPTIONS = {"xla_gpu_deterministic_ops": True}
+# Each version of XLA takes only one of them as an option of a compilation.
+_DELAYED_SUMS_NAMES = ("xla_gpu_enable_pipelined_all_reduce", "xla_gpu_pipeline_all_reduce")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -158,6 +161,9 @@ def compiler_options(config: Config, mesh: Mesh) -> dict[str, Any]:
     elif platform == "cpu" and mesh.size == 1:
         options = _LONE_CPU_OPTIONS
     users_flags = accelerators.flag_names("XLA_FLAGS")
+    is_ours_to_set = platform == "gpu" and users_flags.isdisjoint(_DELAYED_SUMS_NAMES)
+    if is_ours_to_set and has_sums_to_delay(config, mesh.shape):
+        options = options | accelerators.as_options(delayed_sums_flag(True))
     own = {name: value for name, value in options.items() if name not in users_flags}
     asked = accelerators.as_options(config.execution.compile_xla_flags)
     if asked and platform == jax.default_backend():
@@ -166,6 +172,27 @@ def compiler_options(config: Config, mesh: Mesh) -> dict[str, Any]:
         except jax.errors.JaxRuntimeError as error:
             raise config.error(str(error).partition("\n")[0], "compile_xla_flags") from None
     return own | asked
+
+
+def has_sums_to_delay(config: Config, mesh: Mapping[str, int]) -> bool:
+    """Whether copies of the model add up a layer's gradients as its backward pass ends.
+
+    Otherwise delaying gains nothing, and it leaves the weights' gathers less to hide behind.
+    """
+    accumulates = config.execution.gradient_accumulation_steps > 1 or mesh["pipeline"] > 1
+    return mesh["data"] > 1 and not accumulates
+
+
+@functools.cache
+def delayed_sums_flag(is_on: bool) -> str:
+    """Makes a GPU send a scanned layer's all-reduces during the next layer's products."""
+    older, newer = _DELAYED_SUMS_NAMES
+    flag = f"--{newer}=COLLECTIVE_PIPELINING_MODE_{'ON' if is_on else 'OFF'}"
+    try:
+        jax.jit(abs, compiler_options=accelerators.as_options(flag)).lower(1.0).compile()
+    except jax.errors.JaxRuntimeError:
+        return f"--{older}={str(is_on).lower()}"
+    return flag
 
 
 def _remat_policy(config: Config, mesh: Mesh, dtype: Any, taken_bytes: int) -> str:

@@ -145,7 +145,7 @@ def _numbers_per_token(
     rows = model.num_experts_per_tok * (ROUND_HEADROOM if mesh["expert"] > 1 else 1)
     mlp = len(model.mlp_activations) * (model.mlp_dim * rows + model.shared_mlp_dim)
     # Each expert that a token visits gets a copy of it, and gives one back.
-    visits = 2 * residual * model.num_experts_per_tok if model.num_experts > 1 else 0
+    visits: float = 2 * residual * model.num_experts_per_tok if model.num_experts > 1 else 0
     if mesh["expert"] > 1:  # a round's copies, and the whole group's tokens
         visits = residual * (rows + mesh["expert"])
     return {
