@@ -49,6 +49,14 @@ def test_the_fit_recovers_chinchillas_law():
     assert np.median(laws, 0)[::2] == pytest.approx([1.69, 0.34, 0.28], rel=0.1)
 
 
+def test_the_fit_recovers_a_law_in_which_size_and_data_interact():
+    def loss(parameters, tokens):
+        return 1.22 + (3355 / parameters**0.408 + 18186 / tokens**0.431) ** 0.452
+
+    target = best_point(fit(noisy_ladder(loss, 0, noise=0)), 1e21)
+    assert target.loss == pytest.approx(loss(target.parameters, target.tokens), rel=1e-3)
+
+
 def test_one_run_with_a_spike_hardly_moves_the_forecast():
     points = noisy_ladder(CHINCHILLA.loss, 0, noise=0)
     points[7] = points[7]._replace(loss=1.5 * points[7].loss)
@@ -210,6 +218,7 @@ def test_a_launched_ladder_forecasts_once_its_jobs_have_ended(ladder, tmp_path, 
         ("--target=1e99", "--target: `1e99` should be FLOPs"),
         ("--target=1e18", "at least the largest of --flops, 1e19"),
         ("--sizes=2", "--sizes should be 3 or more"),
+        ("--sizes=3 --flops=1e18,1e19", "--sizes should be 4 or more"),
         ("--flops=1e9,1e10", "vocab_size=32000 .* 1e9 FLOPs train 0 size"),
         ("base_emb_dim=64 base_num_decoder_layers=2 base_mlp_dim=64", "base_emb_dim=64 .* needs 3"),
         ("steps=100", "steps=100 .* a ladder sets this"),
@@ -242,7 +251,7 @@ def test_a_real_ladder_and_the_report_of_its_target(tmp_path, monkeypatch, capsy
     settings = "train_files=train.txt eval_files=held_out.txt max_target_length=32".split()
     settings += ["global_batch_size=4", "enable_tensorboard=false", "enable_checkpointing=false"]
     settings += [f"jax_cache_dir={os.environ.get('JAX_COMPILATION_CACHE_DIR', '')}"]
-    command = ["ladder", *settings, "--flops=4e8,8e8", "--target=2e9", "--sizes=3"]
+    command = ["ladder", *settings, "--flops=4e8,8e8", "--target=2e9", "--sizes=4"]
     assert run_command(command) == 0
     text = capsys.readouterr().out
     assert re.search(r"Held-out loss: \S+ \(95% interval", text)
@@ -250,7 +259,7 @@ def test_a_real_ladder_and_the_report_of_its_target(tmp_path, monkeypatch, capsy
     assert run_command([*command, "--json"]) == 0
     found = json.loads(capsys.readouterr().out)
     spent = [Page(run).summary["flops"] for run in found["runs"]]
-    assert spent == pytest.approx(np.repeat([4e8, 8e8], 3), 0.03)
+    assert spent == pytest.approx(np.repeat([4e8, 8e8], 4), 0.03)
 
     monkeypatch.chdir("/")
     train_here(text.split()[-1:])

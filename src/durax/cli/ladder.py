@@ -27,7 +27,7 @@ from durax.plan import campaign, ladder
 from durax.report.formatting import flops, quantity
 from durax.report.history import History
 from durax.report.ladder import LadderRun, ladder_page
-from durax.report.scaling_law import CONFIDENCE, LossForecast, Point
+from durax.report.scaling_law import CONFIDENCE, FEWEST_POINTS, LossForecast, Point
 from durax.report.series import EVAL_LOSS
 from durax.train.config_diff import changed_settings, describe
 from durax.train.resolve import with_vocabulary
@@ -95,8 +95,9 @@ def _budgets(options: argparse.Namespace) -> tuple[list[float], float]:
         raise InputError(
             f"--target should be at least the largest of --flops, {flops(budgets[-1])}"
         )
-    if options.sizes < ladder.FEWEST_SIZES:
-        raise InputError(f"--sizes should be {ladder.FEWEST_SIZES} or more, to find a best one")
+    fewest = max(ladder.FEWEST_SIZES, math.ceil(FEWEST_POINTS / len(budgets)))
+    if options.sizes < fewest:
+        raise InputError(f"--sizes should be {fewest} or more, to fit a law and find a best size")
     return budgets, target
 
 

@@ -1,5 +1,7 @@
-"""The loss as E + A / parameters^alpha + B / tokens^beta (Hoffmann et al., 2022), fitted to runs.
+"""The loss as E + (A / parameters^alpha + B / tokens^beta)^gamma, fitted to runs.
 
+With gamma = 1 it is the law of Hoffmann et al. (2022). A smaller gamma (Busbridge et al., 2025)
+lets a large model gain more from data than a small one, which real runs do.
 All runs are fitted at once, since a parabola through each budget's runs gives biased exponents.
 """
 
@@ -13,10 +15,10 @@ import numpy as np
 from scipy import optimize, stats
 
 CONFIDENCE = 0.95
-FEWEST_POINTS = 6  # one more than the law has numbers
+FEWEST_POINTS = 7  # one more than the law has numbers
 # A run that is further than this share from the law counts less: it may have had a spike.
 _USUAL_ERROR = 0.02
-_LEAST_EXPONENT, _MOST_EXPONENT = 0.05, 2.0
+_LOG_TERMS, _EXPONENTS, _GAMMAS = (-30, 30), (0.05, 2), (0.2, 2)  # the least and the most
 
 
 class Point(NamedTuple):
@@ -37,15 +39,20 @@ class ScalingLaw:
     alpha: float
     b: float
     beta: float
+    gamma: float = 1.0
 
     def loss(self, parameters: Any, tokens: Any) -> Any:
-        return self.e + self.a / parameters**self.alpha + self.b / tokens**self.beta
+        both = self.a / parameters**self.alpha + self.b / tokens**self.beta
+        return self.e + both**self.gamma
 
     def slopes(self, parameters: Any, tokens: Any) -> np.ndarray:
-        """Of the log of the loss, by E, log A, alpha, log B and beta."""
+        """Of the log of the loss, by E, log A, alpha, log B, beta and gamma."""
         of_size, of_data = self.a / parameters**self.alpha, self.b / tokens**self.beta
-        by_exponent = -of_size * np.log(parameters), -of_data * np.log(tokens)
-        slopes = np.ones_like(of_size), of_size, by_exponent[0], of_data, by_exponent[1]
+        both = of_size + of_data
+        inner = of_size, -of_size * np.log(parameters), of_data, -of_data * np.log(tokens)
+        outer = self.gamma * both ** (self.gamma - 1)
+        by_gamma = both**self.gamma * np.log(both)
+        slopes = np.ones_like(both), *(outer * each for each in inner), by_gamma
         return np.transpose(np.array(slopes) / self.loss(parameters, tokens))
 
 
@@ -60,30 +67,29 @@ class LossForecast(NamedTuple):
 
 def fit(points: Sequence[Point]) -> ScalingLaw:
     _, parameters, tokens, losses = np.transpose(points)
+    # In units of the middle run, where the runs pin each term down best.
     middle_size, middle_data = stats.gmean([parameters, tokens], axis=1).tolist()
+    relative = parameters / middle_size, tokens / middle_data
 
     def law(numbers: np.ndarray) -> ScalingLaw:
-        # The optimizer moves each term's value in the middle of the runs, which they pin down best.
-        e, of_size, alpha, of_data, beta = numbers.tolist()
-        return ScalingLaw(e, of_size * middle_size**alpha, alpha, of_data * middle_data**beta, beta)
+        e, log_a, alpha, log_b, beta, gamma = numbers.tolist()
+        return ScalingLaw(e, math.exp(log_a), alpha, math.exp(log_b), beta, gamma)
 
-    def errors(numbers: np.ndarray) -> np.ndarray:
-        return np.log(law(numbers).loss(parameters, tokens) / losses)
+    def from_start(share: float, power: float) -> Any:
+        least, term = losses.min(), math.log(losses.min() * share)
+        return optimize.least_squares(
+            lambda numbers: np.log(law(numbers).loss(*relative) / losses),
+            [least * (1 - 2 * share), term, power, term, power, 1],
+            jac=lambda numbers: law(numbers).slopes(*relative),
+            bounds=np.transpose([(0, least), *[_LOG_TERMS, _EXPONENTS] * 2, _GAMMAS]),
+            loss="cauchy",
+            f_scale=_USUAL_ERROR,
+        )
 
-    least, most = losses.min(), losses.max()
-    bounds = (
-        [0, 0, _LEAST_EXPONENT, 0, _LEAST_EXPONENT],
-        [least, most, _MOST_EXPONENT, most, _MOST_EXPONENT],
-    )
-    starts = [
-        [least * (1 - 2 * share), least * share, power, least * share, power]
-        for share, power in itertools.product((0.1, 0.4), (0.2, 0.7))
-    ]
-    results = (
-        optimize.least_squares(errors, start, bounds=bounds, loss="huber", f_scale=_USUAL_ERROR)
-        for start in starts
-    )
-    return law(min(results, key=lambda result: result.cost).x)
+    results = itertools.starmap(from_start, [(0.1, 0.7), (0.4, 0.2)])
+    best = law(min(results, key=lambda result: result.cost).x)
+    a, b = best.a * middle_size**best.alpha, best.b * middle_data**best.beta
+    return dataclasses.replace(best, a=a, b=b)
 
 
 def interval(law: ScalingLaw, points: Sequence[Point], target: Point) -> tuple[float, float]:
