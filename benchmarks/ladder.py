@@ -1,17 +1,17 @@
 """Does a ladder forecast the held-out loss of a run with ten times its largest budget?
 
-    python benchmarks/ladder.py [key=value ...]
+    python benchmarks/ladder.py train_files=... eval_files=... [key=value ...]
 
-Trains a ladder of byte models on Python's own source, prints the forecast, and only then trains the
-forecast run. It exits 1 if the forecast is more than 3% off. It takes about 20 minutes of one core,
-and goes on where it stopped if it is run again.
+Trains a ladder of byte models on 10 MB of text or more, prints the forecast, and only then trains
+the forecast run. It exits 1 if the forecast is more than 3% off. It takes about 30 minutes of one
+core, and goes on where it stopped if it is run again.
 """
 
 import json
 import subprocess
 import sys
 
-BUDGETS, TARGET = "1e11,3e11,1e12", "1e13"
+BUDGETS, TARGET = "1e11,3e11,1e12,3e12", "3e13"
 SETTINGS = "run_name=ladder", "enable_tensorboard=false", "log_period=1000"
 MOST_ERROR = 0.03
 
