@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from durax import Trainer
 from durax.errors import InputError
 from durax.eval.requests import Request
 from durax.eval.scoring import Scorer
@@ -72,6 +73,16 @@ def test_a_users_module_that_trains_unpacked_gets_a_row_for_each_request(tmp_pat
     for packing, rows in (True, 1), (False, 3):
         (group,) = Scorer(config.replace(packing=packing), model).pack(requests).groups
         assert group.total_rows == rows
+
+
+def test_a_model_that_trains_on_bytes_scores_text_though_its_vocabulary_is_padded(tmp_path):
+    (text := tmp_path / "a.txt").write_text("some words " * 100)
+    data = {"dataset_type": "files", "train_files": text}
+    config = tiny_config(
+        tmp_path, vocab_size=384, model_factory="tests.stock_models:Bigram", **data
+    )
+    with Trainer(config) as trainer:
+        assert trainer.score(PAIRS[:1])[0] < 0
 
 
 def test_text_is_not_scored_as_bytes_by_a_model_of_more_ids_unless_asked(tmp_path):

@@ -110,6 +110,14 @@ def set_up_phases(
     note("unbounded", "the data")
     datasets = load_data_of_phases(phases, plugins.data)
     config = with_vocabulary(config, datasets[0].vocab_size)
+    is_text = any(corpus.catalog.facts["text_in"] for corpus in datasets[0].corpora)
+    if (
+        is_text
+        and config.is_default("tokenizer_path")
+        and config.vocab_size > datasets[0].vocab_size
+    ):
+        # The model learns bytes, so its other rows are padding and text may be scored as bytes.
+        config = config.updated({"tokenizer_path": config.tokenizer_path}, "the data")
     if config.execution.batch_devices is None:
         config = config.updated({"batch_devices": devices_at_full_size(meshes[0].size)}, DEFAULT)
     phases = read_phases(config)
