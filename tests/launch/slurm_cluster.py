@@ -1,6 +1,7 @@
 """A real Slurm on loopback: munged, slurmctld and a slurmd for each node, all in one folder."""
 
 import contextlib
+import itertools
 import os
 import re
 import secrets
@@ -103,9 +104,11 @@ class SlurmCluster:
         # A slurmstepd leaves its parent, but logs to the node's file.
         log = str(self.folder / f"{node}.log")
         steps = [process for process in _processes() if log in _open_files(process)]
-        for process in [member for step in steps for member in _with_descendants(step)]:
+        processes = [member for step in steps for member in _with_descendants(step)]
+        # All stop first, or srun's helper could outlive it and cancel its step on other nodes.
+        for number, process in itertools.product((signal.SIGSTOP, signal.SIGKILL), processes):
             with contextlib.suppress(ProcessLookupError):
-                os.kill(process, signal.SIGKILL)
+                os.kill(process, number)
 
     def _job_ids(self):
         return set(self.ask("squeue", "--noheader", "--states=all", "--format=%i").split())

@@ -28,6 +28,7 @@ from durax.report.series import (
     EMPTY,
     EVAL_SECONDS,
     LAYER_METRIC,
+    LM_LOSS,
     LOSS,
     TARGETS,
     TFLOPS,
@@ -206,7 +207,7 @@ class History:
             name: series.last()
             for name, series in self.series.items()
             if len(series.steps)
-            and name not in (TOKENS, TFLOPS)
+            and name not in (TOKENS, TFLOPS, LM_LOSS)
             and not LAYER_METRIC.fullmatch(name)
         }
         summary = {
