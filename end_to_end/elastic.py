@@ -85,6 +85,7 @@ def torment(
             cluster.add()
 
     def grow_again() -> None:
+        job.until(has_saved)  # a job that is held in its first step never counts as running
         replace_nodes()
         job.until(lambda: GROWING in job.log)
         event = job.recovery_after(held.unlink)
