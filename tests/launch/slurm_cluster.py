@@ -105,8 +105,8 @@ class SlurmCluster:
         log = str(self.folder / f"{node}.log")
         steps = [process for process in _processes() if log in _open_files(process)]
         processes = [member for step in steps for member in _with_descendants(step)]
-        # All stop first, or srun's helper could outlive it and cancel its step on other nodes.
-        for number, process in itertools.product((signal.SIGSTOP, signal.SIGKILL), processes):
+        # All stop, and children die first: a helper that outlived srun would cancel its step.
+        for number, process in itertools.product((signal.SIGSTOP, signal.SIGKILL), processes[::-1]):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(process, number)
 
