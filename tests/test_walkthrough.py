@@ -32,15 +32,15 @@ def test_the_commands_do_what_the_page_says(tmp_path):
     ladder = list(runs.glob("first-flops-*-size-*"))
     assert len(ladder) == 9 and (runs / "first-flops-2e12.html").exists()
 
+    assert Page(runs / "cool").summary["step"] == 1300
+    assert "first-flops-2e12 at step 1,000" in (runs / "comparison.html").read_text()
+
     page = Page(runs / "first-flops-2e12")
     forecast, metrics = page.summary["forecast"], page.summary["metrics"]
     assert f"Held-out loss: {forecast['loss']:.3f}" in printed["ladder"]
     assert "Forecast loss" in page.texts and page.summary["flops"] == pytest.approx(2e12, 0.03)
     assert metrics["eval/avg_loss"] < min(run["last"] for run in report(*ladder)["runs"])
     assert {"learning/code/loss", "learning/manual/loss"} <= metrics.keys()
-
-    assert Page(runs / "cool").summary["step"] == 1300
-    assert "first-flops-2e12 at step 1,000" in (runs / "comparison.html").read_text()
 
     scores = [json.loads(line) for line in printed["eval"].splitlines() if line.startswith("{")]
     kept = [save["step"] for save in page.summary["checkpoints"] if save["state"] == "kept"]
