@@ -1,5 +1,6 @@
 """What only S3 has. The tests that take the `bucket` fixture cover the rest."""
 
+import functools
 import hashlib
 import json
 import os
@@ -7,6 +8,8 @@ import random
 import signal
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -17,6 +20,7 @@ from durax.errors import InputError, RetryableError
 from durax.logging import read_json_lines
 from durax.storage import objects
 from durax.storage import s3 as back_end
+from durax.storage.private_server import PrivateServer
 from tests import s3
 from tests.buckets import objects_in, upload
 from tests.data.corpora import DOCUMENTS, load, write
@@ -58,6 +62,23 @@ def test_an_object_of_more_than_five_gigabytes(minio_bucket, tmp_path):
     assert storage.sizes(minio_bucket) == {"moved": size}
     assert storage.read_ranges([(f"{minio_bucket}/moved", size - 4, 4)]) == [b"\0end"]
     storage.remove_folder(minio_bucket)
+
+
+def test_threads_that_start_together_get_credentials_that_last(moto_bucket, monkeypatch):
+    def slow_server(*arguments):
+        time.sleep(0.2)
+        return PrivateServer(*arguments)
+
+    def token_file(_):
+        driver = back_end.S3().tensorstore_driver(moto_bucket.removeprefix("s3://"), {})
+        return driver["aws_credentials"]["auth_token_file"]
+
+    monkeypatch.setattr(back_end, "PrivateServer", slow_server)
+    # A cache of its own, since the process's TensorStore still uses the file in the real one.
+    lend = functools.cache(back_end._lend_credentials.__wrapped__)
+    monkeypatch.setattr(back_end, "_lend_credentials", lend)
+    with ThreadPoolExecutor(4) as threads:
+        assert all(map(os.path.exists, list(threads.map(token_file, range(4)))))
 
 
 def test_a_listing_of_several_pages(s3_bucket):

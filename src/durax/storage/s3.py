@@ -36,6 +36,7 @@ _LASTING_ERRORS = {400: errno.EINVAL, 401: errno.EACCES, 403: errno.EACCES, 404:
 _LASTING_ERRORS |= {301: errno.EINVAL, 412: errno.EBUSY, 501: errno.ENOSYS}
 _TRANSIENT_CODES = ("RequestTimeout", "IncompleteBody", "BadDigest")  # these come with a 400
 _making_a_client = threading.Lock()  # a session is not safe for threads, though its clients are
+_lending = threading.Lock()  # of two threads' token files, the cache would keep only one alive
 
 
 class S3(ObjectStore):
@@ -145,7 +146,9 @@ class S3(ObjectStore):
         return "it keeps versions for ever. Suspend versioning, or let noncurrent versions expire"
 
     def tensorstore_driver(self, bucket: str, request_retries: dict[str, Any]) -> dict[str, Any]:
-        found = _address(bucket) | {"aws_credentials": _lend_credentials(os.getpid())[0]}
+        with _lending:
+            credentials, _ = _lend_credentials(os.getpid())
+        found = _address(bucket) | {"aws_credentials": credentials}
         return {"driver": "s3", "s3_request_retries": request_retries, **found}
 
 
