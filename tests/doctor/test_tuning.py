@@ -11,6 +11,7 @@ import pytest
 from durax.config import load_config_from_arguments
 from durax.config.division import rows_per_step
 from durax.config.phases import read_phases
+from durax.config.settings import as_arguments
 from durax.doctor import training, tuning
 from durax.model import execution
 from durax.parallel.accelerators import as_options
@@ -88,7 +89,7 @@ def test_no_trial_changes_a_batch(planted, tmp_path, durax_says, settings, accum
     arguments = [each for each in arguments if not each.startswith("steps=")]
     result = json.loads(durax_says("doctor", *arguments, "--tune", "--json"))
     for trial in result["tried"]:
-        assert batches(*shlex.split(tuning.as_arguments(trial["settings"]))) == batches()
+        assert batches(*shlex.split(as_arguments(trial["settings"]))) == batches()
     assert ("gradient_accumulation_steps" in result["settings"]) == accumulates
 
 

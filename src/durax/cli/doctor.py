@@ -7,6 +7,7 @@ from jax.sharding import Mesh
 from durax.cli.arguments import parse_with_config
 from durax.config import Config
 from durax.config.phases import read_phases
+from durax.config.settings import as_arguments
 from durax.doctor import Check, hardware, output, training, tuning
 from durax.parallel import hosts
 from durax.parallel.mesh import create_mesh
@@ -59,9 +60,9 @@ def _tuning_as_json(result: tuning.Result) -> str:
 def _tuning_as_text(result: tuning.Result) -> str:
     fastest, lines = result.fastest, [f"{'Step':>10}  Settings"]
     for settings, seconds in result.tried:
-        lines.append(f"{seconds:>8.4g} s  {tuning.as_arguments(settings)}")
+        lines.append(f"{seconds:>8.4g} s  {as_arguments(settings)}")
     for settings, reason in result.failed:
-        lines.append(f"{'failed':>10}  {tuning.as_arguments(settings)}: {reason}")
+        lines.append(f"{'failed':>10}  {as_arguments(settings)}: {reason}")
     if free := result.not_deterministic:
         gain = fastest.step_seconds / free.step_seconds - 1
         lines.append(
@@ -72,7 +73,7 @@ def _tuning_as_text(result: tuning.Result) -> str:
         lines.append("deterministic=false would change nothing here.")
     speed = result.tried[0].step_seconds / fastest.step_seconds
     lines.append(f"The fastest, at {speed:.2f} times the first one's speed:")
-    return "\n".join([*lines, tuning.as_arguments(fastest.settings)])
+    return "\n".join([*lines, as_arguments(fastest.settings)])
 
 
 def _all_checks(config: Config, mesh: Mesh) -> Iterator[Check]:

@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import math
+import shlex
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -144,3 +145,8 @@ def quoted(key: str, setting: Setting) -> str:
     if not (0 < len(text) <= 200 and text.isprintable()):
         text = repr(text[:200])
     return f"{key}={text} (from {setting.origin})"
+
+
+def as_arguments(settings: Mapping[str, Any]) -> str:
+    """As one would type them in a shell."""
+    return " ".join(f"{key}={shlex.quote(str(value))}" for key, value in settings.items())

@@ -8,7 +8,7 @@ import contextlib
 import itertools
 import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +18,7 @@ from jax.sharding import Mesh
 from durax.config import Config
 from durax.config.division import batch_settings, microbatches, rows_per_step
 from durax.config.phases import Phase, read_phases
+from durax.config.settings import as_arguments
 from durax.doctor import training
 from durax.errors import ConfigError, DuraxError, InputError, RetryableError
 from durax.model.execution import delayed_sums_flag, has_sums_to_delay
@@ -103,11 +104,6 @@ def tune(config: Config, mesh: Mesh) -> Result:
     trials = _in_turns(search.timed)
     tried, free = trials[:count], trials[count:]
     return Result(tried, search.failed, min(tried, key=_seconds), free[0] if free else None)
-
-
-def as_arguments(settings: Mapping[str, Any]) -> str:
-    quoted = {key: f"'{value}'" if " " in str(value) else value for key, value in settings.items()}
-    return " ".join(f"{key}={value}" for key, value in quoted.items())
 
 
 def _seconds(trial: Trial) -> float:

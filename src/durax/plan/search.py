@@ -20,6 +20,7 @@ from durax.config.division import (
 )
 from durax.config.phases import read_phases
 from durax.config.schema import MESH_AXES
+from durax.config.settings import as_arguments
 from durax.config.validation import mesh_conflicts
 from durax.errors import ConfigError, InputError
 from durax.model import remat
@@ -30,7 +31,6 @@ from durax.plan.campaign import forecast
 from durax.plan.hardware import Hardware
 from durax.plan.step import (
     Plan,
-    as_arguments,
     plan_of_step,
     planned_step,
     seconds_of_products,

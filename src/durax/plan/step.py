@@ -4,7 +4,6 @@ import dataclasses
 import logging
 import math
 import re
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +11,7 @@ import jax
 from durax.config import Config
 from durax.config.division import BATCH_AXES, batch_settings, rows_per_step
 from durax.config.phases import read_phases
+from durax.config.settings import as_arguments
 from durax.errors import DuraxError
 from durax.model.pipeline import idle_share
 from durax.parallel.accelerators import peak_tflops
@@ -154,10 +154,6 @@ def seconds_of_products(step: TrainStep) -> float | None:
 def planned_step(config: Config, hardware: Hardware) -> TrainStep:
     """`config` has the size of its vocabulary."""
     return TrainStep(config, create_mesh(config, hardware.devices, hardware.slices))
-
-
-def as_arguments(settings: Mapping[str, Any]) -> str:
-    return " ".join(f"{key}={value}" for key, value in settings.items())
 
 
 def advice(step: TrainStep, state_share: float) -> list[str]:
